@@ -1,0 +1,22 @@
+"""The errors that moeconv raises on purpose. Each message names the cause and the remedy."""
+
+from collections.abc import Iterable
+
+
+class MoeconvError(Exception):
+    """Bad input, or a machine that cannot do what was asked."""
+
+
+class GateError(MoeconvError):
+    """Quantized weights failed a check, so they were not written."""
+
+
+def install_hint(extra: str) -> str:
+    return f"run `pip install '.[{extra}]'` in the moeconv checkout"
+
+
+def listing(items: Iterable[object], most: int = 3) -> str:
+    """The first few items and a count of the rest, so that 10,000 experts make one line."""
+    names = [str(item) for item in items]
+    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest

@@ -1,0 +1,1 @@
+"""Number formats, and the arithmetic that encodes, decodes and measures them."""

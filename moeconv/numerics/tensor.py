@@ -1,0 +1,90 @@
+"""A stack of quantized matrices, and how it decodes. Decoding shares nothing with the encoders."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from moeconv.numerics.formats import Coding, Format
+
+CODE_DTYPES = {"e4m3": torch.float8_e4m3fn, "e2m1": torch.uint8}
+SCALE_DTYPES = {"f32": torch.float32, "e8m0": torch.uint8, "e4m3": torch.float8_e4m3fn}
+_E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+
+
+@cache
+def byte_values(kind: str, device: torch.device) -> Tensor:
+    """What each of the 256 bytes means: `[256, 2]` for packed E2M1, low nibble first, else `[256, 1]`."""
+    if kind == "e2m1":
+        nibble = [*_E2M1, *(-value for value in _E2M1)]
+        table = torch.tensor([[nibble[byte % 16], nibble[byte // 16]] for byte in range(256)])
+    elif kind == "e8m0":
+        table = torch.tensor([[2.0 ** (byte - 127)] for byte in range(255)] + [[torch.nan]])
+    else:
+        table = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).unsqueeze(1)
+    return table.to(device, torch.float32)
+
+
+def look_up(kind: str, stored: Tensor) -> Tensor:
+    table = byte_values(kind, stored.device)
+    indices = stored.view(torch.uint8).int().flatten()
+    # One index moves a byte's values as a single wider word, which is several times faster than rows.
+    words = table.view(torch.int64 if table.shape[1] == 2 else torch.int32).flatten()
+    return words.index_select(0, indices).view(torch.float32).view(*stored.shape[:-1], -1)
+
+
+@dataclass(frozen=True)
+class QuantizedTensor:
+    """`[E, out, in]`, row-major. A weight is its code times its block scale times its global scale."""
+
+    format: Format
+    codes: Tensor  # E4M3, or uint8 with column 2j in the low nibble of byte j
+    block_scales: Tensor | None = None
+    global_scale: Tensor | None = None  # float32 [E]
+
+    @property
+    def coding(self) -> Coding:
+        return self.format.coding
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        count, rows, stored = self.codes.shape
+        return count, rows, stored * 8 // self.coding.element.bits
+
+    @property
+    def device(self) -> torch.device:
+        return self.codes.device
+
+    def multipliers(self) -> Tensor:
+        """Each block's whole scale, as float32 `[E, block rows, block columns]`."""
+        if self.block_scales is None:
+            scales = torch.ones(len(self.codes), 1, 1, device=self.device, dtype=torch.float32)
+        elif self.coding.scale_type == "f32":
+            scales = self.block_scales
+        else:
+            scales = look_up(str(self.coding.scale_type), self.block_scales)
+        return scales if self.global_scale is None else scales * self.global_scale.view(-1, 1, 1)
+
+    def decode(self) -> Tensor:
+        count, rows, columns = self.shape
+        height, width = self.coding.block_of(rows, columns)
+        values, scales = look_up(self.coding.element_type, self.codes), self.multipliers()
+        if rows % height or columns % width:
+            spread = scales.repeat_interleave(height, 1)[:, :rows].repeat_interleave(width, 2)
+            return values.mul_(spread[..., :columns])
+        values.view(count, rows // height, height, -1, width).mul_(scales[:, :, None, :, None])
+        return values
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "QuantizedTensor":
+        """The same change to every part, such as a move to a device or a choice of experts."""
+        parts = {name: getattr(self, name) for name in ("codes", "block_scales", "global_scale")}
+        return replace(self, **{name: change(part) for name, part in parts.items() if part is not None})
+
+
+Matrices = Tensor | QuantizedTensor
+
+
+def dense(matrices: Matrices) -> Tensor:
+    return matrices.decode() if isinstance(matrices, QuantizedTensor) else matrices

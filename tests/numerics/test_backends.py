@@ -1,0 +1,85 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from moeconv.numerics.backends import load_backend
+from moeconv.numerics.formats import all_formats
+from moeconv.numerics.rounding import Rounding
+from tests.support.weights import assert_same_bytes, awkward, every_scheme, gaussian, quantized, raw
+
+COMPILED = ["cpu", "triton"]
+DTYPES = [torch.bfloat16, torch.float16, torch.float32]
+VECTORS = [
+    pytest.param(fmt, vector, backend, id=f"{fmt.name}-{index}-{backend}")
+    for fmt in all_formats().values()
+    for index, vector in enumerate(fmt.vectors)
+    for backend in (["torch"] if fmt.source_only else ["torch", *COMPILED])
+]
+
+
+def placed(weights, backend):
+    return weights.to(load_backend(backend).DEVICES[0])
+
+
+@pytest.mark.parametrize(("fmt", "vector", "backend"), VECTORS)
+def test_known_answers(fmt, vector, backend):
+    weights = torch.zeros(1, 1, 32, dtype=torch.bfloat16)
+    weights[0, 0, : len(vector["weights"])] = torch.tensor(vector["weights"])
+    result = quantized(placed(weights, backend), fmt, Rounding(), backend)
+    expected = bytes.fromhex(vector["codes"])
+    assert bytes(raw(result.codes)[: len(expected)].tolist()) == expected
+    if result.block_scales is not None:
+        scales = result.block_scales if fmt.coding.scale_type == "f32" else raw(result.block_scales)
+        assert scales.flatten()[0] == vector["block_scale"]
+    if result.global_scale is not None:
+        assert result.global_scale == vector["global_scale"]
+
+
+@every_scheme
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("backend", COMPILED)
+def test_bytes_equal_the_reference(fmt, rounding, dtype, backend):
+    weights = awkward(dtype)
+    actual = quantized(placed(weights, backend), fmt, rounding, backend)
+    assert_same_bytes(actual, quantized(weights, fmt, rounding, "torch"))
+
+
+@every_scheme
+@given(
+    rows=st.integers(1, 200), blocks=st.integers(1, 9), exponent=st.integers(-40, 20), seed=st.integers(0, 99)
+)
+def test_cpu_equals_the_reference_at_any_shape_and_size(fmt, rounding, rows, blocks, exponent, seed):
+    columns = blocks * max(fmt.hidden_multiple, 15)
+    weights = gaussian(2, rows, columns, seed=seed, scale=2.0**exponent)
+    assert_same_bytes(quantized(weights, fmt, rounding), quantized(weights, fmt, rounding, "torch"))
+
+
+@every_scheme
+@pytest.mark.parametrize("backend", COMPILED)
+def test_views_of_a_fused_tensor(fmt, rounding, backend):
+    fused = placed(gaussian(2, 64, 64), backend)
+    for view in (fused[:, 32:], fused[:, 1::2], fused.mT):
+        expected = quantized(view.contiguous().cpu(), fmt, rounding, "torch")
+        assert_same_bytes(quantized(view, fmt, rounding, backend), expected)
+
+
+@every_scheme
+def test_a_matrix_split_over_threads(fmt, rounding):
+    weights = gaussian(1, 2200, 32)
+    result = quantized(weights, fmt, rounding)
+    assert_same_bytes(result, quantized(weights, fmt, rounding, "torch"))
+    ours, reference = (load_backend(name).measure(weights, result) for name in ("cpu", "torch"))
+    torch.testing.assert_close(ours.squared_error, reference.squared_error, rtol=1e-4, atol=0)
+
+
+@every_scheme
+@pytest.mark.parametrize("backend", COMPILED)
+def test_measures_agree(fmt, rounding, backend):
+    weights = awkward()[:7]
+    result = quantized(weights, fmt, rounding)
+    result.codes.view(torch.uint8)[:, 3, :16] = 0x77  # so that the excess is not zero
+    actual = load_backend(backend).measure(placed(weights, backend), result.map(lambda t: placed(t, backend)))
+    expected = load_backend("torch").measure(weights, result)
+    assert (expected.excess > 0).sum() >= 4
+    torch.testing.assert_close(vars(actual), vars(expected), rtol=1e-4, atol=1e-30)
