@@ -34,6 +34,13 @@ def choose(name: str, known: Iterable[str], what: str) -> str:
     raise MoeconvError(f"{what} {name!r} is unknown.{guess} Choose from: {', '.join(spellings.values())}.")
 
 
+def lower_keys(table: dict[str, Any], where: str) -> dict[str, Any]:
+    lowered = {key.lower(): value for key, value in table.items()}
+    if len(lowered) < len(table):
+        raise MoeconvError(f"{where.rstrip('.: ')} gives a key twice, in different letter case. Remove one.")
+    return lowered
+
+
 def inherit(tables: Mapping[str, dict[str, Any]], name: str) -> dict[str, Any]:
     """The table `name`, laid over the one that its `extends` names."""
     table = dict(tables[name])

@@ -3,6 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import product
+from operator import itemgetter
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -12,6 +15,7 @@ from moeconv.numerics.formats import Coding, Format
 CODE_DTYPES = {"e4m3": torch.float8_e4m3fn, "e2m1": torch.uint8}
 SCALE_DTYPES = {"f32": torch.float32, "e8m0": torch.uint8, "e4m3": torch.float8_e4m3fn}
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+_CPU_PIECE = 2**19
 
 
 @cache
@@ -67,7 +71,20 @@ class QuantizedTensor:
             scales = look_up(str(self.coding.scale_type), self.block_scales)
         return scales if self.global_scale is None else scales * self.global_scale.view(-1, 1, 1)
 
-    def decode(self) -> Tensor:
+    def decode(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        count, rows, columns = self.shape
+        if self.device.type != "cpu" or count * rows * columns <= _CPU_PIECE:
+            return self._decode().to(dtype)
+        # In pieces, so that the temporaries stay in the cache.
+        height = self.coding.block[0] if self.coding.block else 1
+        step = max(_CPU_PIECE // columns // height, 1) * height
+        decoded = torch.empty(self.shape, dtype=dtype, device=self.device)
+        for index, top in product(range(count), range(0, rows, step)):
+            piece = self.map(itemgetter(slice(index, index + 1))).rows(slice(top, top + step))
+            decoded[index, top : top + step] = cast(QuantizedTensor, piece)._decode()[0]
+        return decoded
+
+    def _decode(self) -> Tensor:
         count, rows, columns = self.shape
         height, width = self.coding.block_of(rows, columns)
         values, scales = look_up(self.coding.element_type, self.codes), self.multipliers()
@@ -76,6 +93,24 @@ class QuantizedTensor:
             return values.mul_(spread[..., :columns])
         values.view(count, rows // height, height, -1, width).mul_(scales[:, :, None, :, None])
         return values
+
+    def rows(self, chosen: slice) -> "QuantizedTensor | None":
+        """Some rows of each matrix, or None if that would cut through blocks."""
+        if self.block_scales is None:
+            return replace(self, codes=self.codes[:, chosen])
+        height = self.coding.block[0]
+        start, stop, step = chosen.indices(self.shape[1])
+        if start % height or (step > 1 and height > 1):
+            return None
+        bands = slice(start // height, -(-stop // height), step)
+        return replace(self, codes=self.codes[:, chosen], block_scales=self.block_scales[:, bands])
+
+    def transposed(self) -> "QuantizedTensor | None":
+        """None unless the blocks are square."""
+        if self.coding.element.bits != 8 or len(set(self.coding.block)) > 1:
+            return None
+        scales = None if self.block_scales is None else self.block_scales.mT.contiguous()
+        return replace(self, codes=self.codes.mT.contiguous(), block_scales=scales)
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "QuantizedTensor":
         """The same change to every part, such as a move to a device or a choice of experts."""

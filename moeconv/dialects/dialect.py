@@ -1,0 +1,49 @@
+"""What every dialect provides."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from moeconv.dialects.spelling import Spelling, spellings_in
+from moeconv.storage.header import TensorInfo
+
+Config = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Contents:
+    """What a config has to declare."""
+
+    modules: dict[Spelling, list[str]]  # a layer's routed experts are one module, `<block>.experts`
+    skip: list[str]
+    dtype: str
+    power_of_two: bool = False
+
+
+class Dialect(ABC):
+    name: ClassVar[str]
+    methods: ClassVar[tuple[str, ...]]  # its values of `quant_method`
+    scalar_shape: ClassVar[tuple[int, ...]] = ()
+    mixes_formats: ClassVar[bool] = True
+
+    @abstractmethod
+    def declare(self, contents: Contents) -> Config:
+        """The `quantization_config`."""
+
+    @abstractmethod
+    def declares(self, config: Config, spelling: Spelling) -> bool:
+        """Whether a `quantization_config`, from any tool, announces this spelling."""
+
+    def extra_files(self, config: Config, contents: Contents) -> dict[str, Config]:
+        return {}
+
+    def declared(self, config: Config) -> list[Spelling]:
+        return [spelling for spelling in spellings_in(self.name) if self.declares(config, spelling)]
+
+    def tensors(self, spelling: Spelling, module: str, shape: tuple[int, ...]) -> dict[str, TensorInfo]:
+        return spelling.tensors(module, shape, self.scalar_shape)
+
+
+def tables(value: Any) -> list[Config]:
+    """The tables in an untrusted mapping of names to tables."""
+    return [item for item in value.values() if isinstance(item, dict)] if isinstance(value, dict) else []

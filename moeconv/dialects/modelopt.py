@@ -1,0 +1,39 @@
+"""NVIDIA ModelOpt's export, declared both in `config.json` and in a file of its own."""
+
+from typing import Any
+
+from moeconv.dialects.dialect import Config, Contents, Dialect, tables
+from moeconv.dialects.spelling import Spelling
+
+QUANT_FILE = "hf_quant_config.json"
+
+
+class ModelOpt(Dialect):
+    name = "modelopt"
+    methods = ("modelopt", "modelopt_fp4", "modelopt_fp8", "modelopt_mxfp8", "modelopt_mixed")
+
+    def declare(self, contents: Contents) -> Config:
+        if len(contents.modules) == 1:
+            scheme = next(iter(contents.modules)).config
+        else:
+            layers = {name: each.config for each, names in contents.modules.items() for name in names}
+            scheme = {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+        return {"quant_method": "modelopt", **scheme, "ignore": contents.skip}
+
+    def extra_files(self, config: Config, contents: Contents) -> dict[str, Config]:
+        """TensorRT-LLM reads this file instead. AutoDeploy demands the producer, and assumes float16."""
+        scheme = {key: value for key, value in config.items() if key not in ("quant_method", "ignore")}
+        rest = {"kv_cache_quant_algo": None, "exclude_modules": contents.skip, "torch_dtype": contents.dtype}
+        settings = scheme | {"group_size": scheme.get("group_size")} | rest
+        return {QUANT_FILE: {"producer": {"name": "modelopt"}, "quantization": settings}}
+
+    def declares(self, config: Config, spelling: Spelling) -> bool:
+        schemes = [config, *tables(config.get("quantized_layers"))]
+        return any(str(scheme.get("quant_algo")).upper() == spelling.config["quant_algo"] for scheme in schemes)
+
+
+def config_in_file(file: dict[str, Any]) -> Config:
+    """`hf_quant_config.json` as a `quantization_config`."""
+    settings = file.get("quantization")
+    settings = settings if isinstance(settings, dict) else file
+    return {"ignore": settings.get("exclude_modules"), **settings, "quant_method": "modelopt"}

@@ -1,0 +1,32 @@
+"""The engines' own `fp8`, `mxfp8` and `mxfp4` methods."""
+
+from moeconv.dialects.dialect import Config, Contents, Dialect
+from moeconv.dialects.spelling import Spelling
+
+# Keys with which an `fp8` config hands its routed experts to another method.
+_EXPERT_METHODS = ("store_dtype", "routed_experts_quant_method")
+
+
+class Native(Dialect):
+    name = "native"
+    methods = ("fp8", "mxfp8", "mxfp4")
+    mixes_formats = False
+
+    def declare(self, contents: Contents) -> Config:
+        (spelling,) = contents.modules
+        config = spelling.config | (spelling.power_of_two_config if contents.power_of_two else {})
+        # vLLM's `mxfp8` reads only the first key; TensorRT-LLM's `fp8` and transformers only the second.
+        return config | {"ignored_layers": contents.skip, "modules_to_not_convert": contents.skip}
+
+    def declares(self, config: Config, spelling: Spelling) -> bool:
+        wanted = spelling.config
+        if wanted["quant_method"] in (config.get(key) for key in _EXPERT_METHODS):
+            return True
+        if block := config.get("weight_block_size"):
+            return bool(block == wanted.get("weight_block_size"))
+        scheme = wanted.get("activation_scheme")
+        return (
+            str(config.get("quant_method")).lower() == wanted["quant_method"]
+            and (spelling.format.coding.scale_type != "f32")  # those need their block size stated
+            and scheme in (None, config.get("activation_scheme", "dynamic"))
+        )

@@ -1,0 +1,52 @@
+"""The dialects, and which of them a checkpoint speaks."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from moeconv.dialects.compressed_tensors import CompressedTensors
+from moeconv.dialects.dialect import Config, Dialect
+from moeconv.dialects.modelopt import QUANT_FILE, ModelOpt, config_in_file
+from moeconv.dialects.native import Native
+from moeconv.dialects.spelling import Spelling
+from moeconv.errors import MoeconvError
+from moeconv.numerics.formats import all_formats
+from moeconv.storage.checkpoint import Checkpoint
+
+DIALECTS: dict[str, Dialect] = {each.name: each for each in (Native(), ModelOpt(), CompressedTensors())}
+KEY = "quantization_config"
+
+
+@dataclass(frozen=True)
+class Declaration:
+    dialect: Dialect
+    config: Config
+    spellings: list[Spelling]
+
+
+def read_declaration(checkpoint: Checkpoint) -> Declaration | None:
+    """None for an unquantized checkpoint. Like vLLM and SGLang, this prefers `config.json` to ModelOpt's file."""
+    files, text = checkpoint.files, checkpoint.config.get("text_config")
+    config = checkpoint.config.get(KEY) or (text.get(KEY) if isinstance(text, dict) else None)
+    if not config and QUANT_FILE in files.sizes:
+        config = config_in_file(files.read_json(QUANT_FILE))
+    if not config:
+        return None
+    if not isinstance(config, dict):
+        raise MoeconvError(f"{KEY} in {files.show('config.json')} must be a JSON object. Mend it.")
+    method = str(config.get("quant_method") or ("modelopt" if "quant_algo" in config else None)).lower()
+    for dialect in DIALECTS.values():
+        if method in dialect.methods and (spellings := dialect.declared(config)):
+            return Declaration(dialect, config, spellings)
+    scheme = " ".join(str(config[key]) for key in ("quant_algo", "format", "weight_block_size") if key in config)
+    raise MoeconvError(
+        f"{files.label} is quantized as {f'{method} {scheme}'.strip():.100}, which moeconv cannot read. "
+        f"Start from the unquantized model, or from one in: {', '.join(all_formats())}."
+    )
+
+
+def with_declaration(raw: dict[str, Any], config: Config | None) -> dict[str, Any]:
+    """`config.json` with its `quantization_config` replaced, or removed."""
+    result = {key: value for key, value in raw.items() if key != KEY}
+    if isinstance(text := result.get("text_config"), dict):
+        result["text_config"] = with_declaration(text, None)
+    return result | ({KEY: config} if config else {})

@@ -1,0 +1,62 @@
+"""One way to store a format: a `[[spellings]]` table of its file."""
+
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any, Literal, get_args
+
+from moeconv import schema
+from moeconv.numerics.formats import Format, all_formats
+from moeconv.numerics.tensor import CODE_DTYPES, SCALE_DTYPES
+from moeconv.storage.header import TensorInfo
+from moeconv.storage.tensors import DTYPE_NAMES
+
+Engine = Literal["vllm", "sglang", "trtllm"]
+ENGINES: tuple[str, ...] = get_args(Engine)
+SCALARS = ("global_scale", "input_scale")
+
+
+@dataclass(frozen=True, eq=False)
+class Spelling:
+    format_name: str
+    dialect: str
+    engines: tuple[Engine, ...]  # those that load it
+    suffixes: dict[str, str]  # for codes, block_scales, global_scale and input_scale
+    config: dict[str, Any]  # what the dialect puts in its config for this format
+    only_families: dict[str, tuple[str, ...]] = field(default_factory=dict)  # by engine
+    power_of_two_config: dict[str, Any] = field(default_factory=dict)
+    reciprocal: bool = False  # the scalars divide
+    stacked: bool = False  # `<name>_<suffix>` holds all experts, with codes as `[E, N, blocks, bytes]`
+    reads_skip_list: bool = True  # if not, the engines quantize every expert layer and nothing else
+    unquantized_drafts: bool = False  # SGLang builds MTP layers unquantized whatever the config says
+
+    @property
+    def format(self) -> Format:
+        return all_formats()[self.format_name]
+
+    def loads_in(self, family: str) -> list[str]:
+        return [engine for engine in self.engines if family in self.only_families.get(engine, (family,))]
+
+    def tensors(self, module: str, shape: tuple[int, ...], scalar_shape: tuple[int, ...]) -> dict[str, TensorInfo]:
+        """What is stored for a weight of this logical shape."""
+        coding = self.format.coding
+        codes = coding.codes_shape(shape)
+        if self.stacked:
+            blocks = coding.scales_shape(shape)[-1]
+            codes = (*codes[:-1], blocks, codes[-1] // blocks)
+        stored = dict.fromkeys(SCALARS, ("F32", scalar_shape))
+        stored["codes"] = DTYPE_NAMES[CODE_DTYPES[coding.element_type]], codes
+        if coding.scale_type:
+            stored["block_scales"] = DTYPE_NAMES[SCALE_DTYPES[coding.scale_type]], coding.scales_shape(shape)
+        joint = "_" if self.stacked else "."
+        return {part: TensorInfo(module + joint + suffix, *stored[part]) for part, suffix in self.suffixes.items()}
+
+
+@cache
+def spellings_of(fmt: Format) -> tuple[Spelling, ...]:
+    """The default first."""
+    where = f"formats/{fmt.name}.toml: spellings."
+    return tuple(schema.build(Spelling, table | {"format_name": fmt.name}, where) for table in fmt.spellings)
+
+
+def spellings_in(dialect: str) -> list[Spelling]:
+    return [each for fmt in all_formats().values() for each in spellings_of(fmt) if each.dialect == dialect]

@@ -1,0 +1,112 @@
+"""Groups a checkpoint's tensors into weights: codes with their scales, or plain values."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from moeconv.dialects.registry import Declaration
+from moeconv.dialects.spelling import SCALARS, Spelling
+from moeconv.errors import MoeconvError, listing
+from moeconv.numerics.formats import Format
+from moeconv.storage.header import FLOAT_DTYPES, TensorInfo
+
+# The dtypes under which tools store each kind of code and scale.
+_DTYPES = {
+    "e2m1": ("U8", "I8"),
+    "e4m3": ("F8_E4M3",),
+    "e8m0": ("U8", "F8_E8M0"),
+    "f32": (*FLOAT_DTYPES, "F8_E8M0"),
+}
+_BLOCK_SCALE_SUFFIXES = ("weight_scale", "weight_scale_inv")
+_QUANTIZED_ENDINGS = (
+    *_BLOCK_SCALE_SUFFIXES,
+    *("weight_scale_2", "weight_packed", "_global_scale", "input_scale", "pre_quant_scale", "zero_point"),
+)
+KV_CACHE_SCALES = (".k_scale", ".v_scale", ".q_scale", ".kv_scale")
+
+
+@dataclass(frozen=True, slots=True)
+class StoredWeight:
+    """Named and shaped as it would be unquantized."""
+
+    name: str
+    shape: tuple[int, ...]
+    parts: Mapping[str, TensorInfo]  # just "values" when unquantized
+    spelling: Spelling | None = None
+
+    @property
+    def format(self) -> Format | None:
+        return self.spelling.format if self.spelling else None
+
+    @property
+    def module(self) -> str:
+        return self.name.removesuffix(".weight")
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self.parts.values())
+
+
+def group_weights(tensors: Mapping[str, TensorInfo], declaration: Declaration | None) -> dict[str, StoredWeight]:
+    weights, used = {}, set()
+    for tensor in tensors.values():
+        if declaration and len(tensor.shape) >= 2 and tensor.dtype in ("F8_E4M3", "U8", "I8"):
+            fits = [found for each in declaration.spellings if (found := _match(each, tensor, tensors))]
+            if fits:
+                # Static and dynamic forms of one coding both fit; the input scale tells them apart.
+                weight = max(fits, key=lambda found: (len(found.parts), found.format.activations == "static"))  # type: ignore[union-attr]
+                weights[weight.name] = weight
+                used.update(part.name for part in weight.parts.values())
+    rest = [tensor for tensor in tensors.values() if tensor.name not in used]
+    if loose := [
+        tensor.name
+        for tensor in rest
+        if tensor.dtype.startswith("F8") or tensor.name.endswith(_QUANTIZED_ENDINGS) or tensor.name in weights
+    ]:
+        formats = sorted({each.format_name for each in declaration.spellings}) if declaration else []
+        raise MoeconvError(
+            f"{listing(loose)}: these tensors look quantized, but are no whole weight of what the config declares "
+            f"({', '.join(formats) or 'no quantization'}). A scale is absent or misshapen, or the config is wrong: "
+            "download the model again, or start from its unquantized release."
+        )
+    return weights | {tensor.name: StoredWeight(tensor.name, tensor.shape, {"values": tensor}) for tensor in rest}
+
+
+def _match(spelling: Spelling, codes: TensorInfo, tensors: Mapping[str, TensorInfo]) -> StoredWeight | None:
+    coding, suffix, shape = spelling.format.coding, spelling.suffixes["codes"], codes.shape
+    if codes.dtype not in _DTYPES[coding.element_type] or 0 in shape:
+        return None
+    if spelling.stacked and codes.name.endswith(f"_{suffix}") and len(shape) == 4:
+        stem, shape = codes.name.removesuffix(suffix), (*shape[:2], shape[2] * shape[3])
+        name = stem[:-1]
+    elif not spelling.stacked and codes.name.endswith(f".{suffix}") and len(shape) <= 3:
+        stem = codes.name.removesuffix(suffix)
+        name = f"{stem}weight"
+    elif not spelling.stacked and len(shape) == 3:  # fused experts: `gate_up_proj`, `gate_up_proj_scale_inv`
+        name, stem = codes.name, f"{codes.name}_"
+    else:
+        return None
+    shape = (*shape[:-1], shape[-1] * 8 // coding.element.bits)
+    if coding.block and coding.block[0] == 1 and shape[-1] % coding.block_of(*shape[-2:])[1]:
+        return None
+
+    parts = {"codes": codes}
+    for part, suffix in spelling.suffixes.items():
+        if part == "codes":
+            continue
+        names = (suffix, *_BLOCK_SCALE_SUFFIXES) if part == "block_scales" else (suffix,)
+        candidates = (tensors.get(stem + ending) for full in names for ending in (full, full.removeprefix("weight_")))
+        if found := next((each for each in candidates if each and _fits(spelling, part, each, shape)), None):
+            parts[part] = found
+        elif part != "input_scale":
+            return None
+    return StoredWeight(name, shape, parts, spelling)
+
+
+def _fits(spelling: Spelling, part: str, tensor: TensorInfo, shape: tuple[int, ...]) -> bool:
+    if part in SCALARS:
+        return tensor.dtype in FLOAT_DTYPES and math.prod(tensor.shape) in (1, math.prod(shape[:-2]))
+    coding = spelling.format.coding
+    # ModelOpt keeps FP8 block scales as [rows, 1, columns, 1].
+    actual, wanted = ([size for size in each if size != 1] for each in (tensor.shape, coding.scales_shape(shape)))
+    return tensor.dtype in _DTYPES[str(coding.scale_type)] and actual == wanted

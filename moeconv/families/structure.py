@@ -1,0 +1,179 @@
+"""Finds a model's layers, experts and linears among its weights' names and shapes."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from moeconv.errors import MoeconvError, listing
+from moeconv.families.config import ModelConfig
+from moeconv.families.family import STANDARD, Family
+from moeconv.storage.limits import MAX_EXPERTS
+
+Shapes = Mapping[str, tuple[int, ...]]
+Role = Literal["routed", "shared", "dense"]
+_LAYER = re.compile(r"((?:.*?\.)?layers\.(\d{1,9}))\.")
+_VISION = re.compile(r"(^|\.)(visual|vision_\w+|audio_\w+)\.")
+_DRAFT = re.compile(r"(^|\.)mtp[._]")
+
+
+@dataclass(frozen=True)
+class Mlps:
+    """A layer's routed experts, or a single MLP: its shared expert, or a dense layer's."""
+
+    role: Role
+    module: str  # such as model.layers.3.mlp.experts
+    projections: Mapping[str, str]  # gate, up and down to their modules' last names
+    count: int
+    hidden: int
+    intermediate: int
+    fused: tuple[str, str] | None = None  # the source's gate_up and down, if it stacks its experts
+    transposed: bool = False
+
+    def modules(self, projection: str, experts: range | None = None) -> list[str]:
+        """The per-expert modules, which an output has whatever the source has."""
+        if self.role != "routed":
+            return [f"{self.module}.{self.projections[projection]}"]
+        return [f"{self.module}.{at}.{self.projections[projection]}" for at in experts or range(self.count)]
+
+    def weights(self, projection: str, experts: range | None = None) -> list[str]:
+        """The source's weights that hold this projection."""
+        if self.fused:
+            return [self.fused[projection == "down"]]
+        return [f"{module}.weight" for module in self.modules(projection, experts)]
+
+    def all_weights(self) -> list[str]:
+        return list(dict.fromkeys(name for projection in self.projections for name in self.weights(projection)))
+
+    def shape(self, projection: str) -> tuple[int, int]:
+        return (self.hidden, self.intermediate) if projection == "down" else (self.intermediate, self.hidden)
+
+
+@dataclass(frozen=True)
+class Layer:
+    name: str  # such as model.layers.3
+    index: int
+    draft: bool  # an MTP layer
+    mlps: tuple[Mlps, ...]
+    attention: tuple[tuple[str, ...], ...]  # weights that the engines fuse stand together
+
+    @property
+    def routed(self) -> Mlps | None:
+        return next((mlps for mlps in self.mlps if mlps.role == "routed"), None)
+
+
+def find_layers(family: Family, config: ModelConfig, shapes: Shapes) -> list[Layer]:
+    by_layer: dict[tuple[str, int], dict[str, tuple[int, ...]]] = defaultdict(dict)
+    for name, shape in shapes.items():
+        if (match := _LAYER.match(name)) and not _VISION.search(match[1]):
+            by_layer[match[1], int(match[2])][name] = shape
+    layers = [_layer(family, config, name, index, inside) for (name, index), inside in by_layer.items()]
+    layers.sort(key=lambda layer: (layer.draft, layer.index, layer.name))
+
+    known = {name for layer in layers if layer.routed for name in _expert_tensors(family, layer.routed)}
+    if stray := [name for name in shapes if ".experts." in name and name not in known]:
+        raise MoeconvError(
+            f"{listing(stray)}: the family {family.name} has no such expert tensor, and moeconv does not guess. "
+            "Check config.json's model_type and expert count, or describe the model in a file for --family."
+        )
+    if not known:
+        model_type = next(iter(config.model_types), "not given")
+        raise MoeconvError(
+            f"The model has no experts that moeconv can find (its model_type is {model_type}). If it is a "
+            "Mixture-of-Experts model, describe it in a file and pass that with --family."
+        )
+    if absent := sorted(set(range(config.layers or 0)) - {layer.index for layer in layers if not layer.draft}):
+        raise MoeconvError(
+            f"config.json gives {config.layers} layers, but layer {listing(absent)} has no tensors. "
+            "Download the model again, or correct num_hidden_layers."
+        )
+    return layers
+
+
+def _expert_tensors(family: Family, routed: Mlps) -> list[str]:
+    biases = [f"{name}_bias" for name in routed.fused or () if family.fused and family.fused.biases]
+    return routed.all_weights() + biases
+
+
+def _layer(family: Family, config: ModelConfig, name: str, index: int, shapes: Shapes) -> Layer:
+    block = f"{name}.{family.block}"
+    singles: dict[Role, str] = {"shared": f"{block}.{family.shared}", "dense": f"{name}.{family.dense or family.block}"}
+    mlps = [routed] if (routed := _routed(family, config, block, shapes)) else []
+    for role, module in singles.items():
+        if f"{module}.{family.up}.weight" in shapes:
+            mlps.append(_separate(family, role, module, 1, shapes))
+    together = ([f"{name}.{linear}.weight" for linear in group] for group in family.attention)
+    attention = (tuple(weight for weight in group if len(shapes.get(weight, ())) == 2) for group in together)
+    draft = bool(_DRAFT.search(name)) or (config.layers is not None and index >= config.layers)
+    return Layer(name, index, draft, tuple(mlps), tuple(filter(None, attention)))
+
+
+def _routed(family: Family, config: ModelConfig, block: str, shapes: Shapes) -> Mlps | None:
+    module, router = f"{block}.experts", shapes.get(f"{block}.{family.router}.weight")
+    fused = family.fused and (f"{block}.{family.fused.gate_up}", f"{block}.{family.fused.down}")
+    numbered = re.compile(rf"{re.escape(module)}\.(\d{{1,9}})\.({'|'.join(map(re.escape, family.projections.values()))})\.")
+    indices = [int(match[1]) for name in shapes if (match := numbered.match(name))]
+    is_fused = bool(fused and any(name in shapes for name in fused))
+    if not is_fused and not indices:
+        others = any(name.startswith(f"{module}.") for name in shapes)
+        if router is None or others or family is STANDARD:
+            return None
+    count = config.experts or (router[0] if router else max(indices, default=0) + 1)
+    if count > MAX_EXPERTS:
+        raise MoeconvError(f"{module} has {count:,} experts, and the limit is {MAX_EXPERTS:,}.")
+    if fused and not indices:
+        return _fused(family, module, fused, config.experts, shapes)
+    if family.stays_stacked:
+        return None
+    return _separate(family, "routed", module, count, shapes)
+
+
+def _separate(family: Family, role: Role, module: str, count: int, shapes: Shapes) -> Mlps:
+    names = Mlps(role, module, family.projections, count, 0, 0)
+    _require(names.all_weights(), shapes)
+    first = names.weights("up")[0]
+    if len(shapes[first]) != 2 or 0 in shapes[first]:
+        raise MoeconvError(f"{first} has the shape {list(shapes[first])}, which is no matrix. Save the model again.")
+    mlps = Mlps(role, module, family.projections, count, shapes[first][1], shapes[first][0])
+    for projection in mlps.projections:
+        for name in mlps.weights(projection):
+            if shapes[name] != mlps.shape(projection):
+                raise MoeconvError(
+                    f"{name} has the shape {list(shapes[name])}, but {first} calls for "
+                    f"{list(mlps.shape(projection))}. Download or save the model again."
+                )
+    return mlps
+
+
+def _fused(family: Family, module: str, names: tuple[str, str], count: int | None, shapes: Shapes) -> Mlps:
+    _require(list(names), shapes)
+    gate_up, down = (shapes[name] for name in names)
+    halves = len(family.projections) - 1
+    if len(gate_up) == len(down) == 3 and gate_up[0] == down[0] == (count or down[0]) and 0 not in down:
+        # With two halves the two tensors are never both square, so at most one orientation fits.
+        preferred = bool(family.fused and family.fused.transposed)
+        for transposed in (preferred, not preferred):
+            order = -1 if transposed else 1
+            hidden, intermediate = down[1:][::order]
+            if gate_up[1:][::order] == (halves * intermediate, hidden):
+                mlps = Mlps("routed", module, family.projections, down[0], hidden, intermediate, names, transposed)
+                _require_biases(family, mlps, shapes)
+                return mlps
+    raise MoeconvError(
+        f"{names[0]} {list(gate_up)} and {names[1]} {list(down)} are not the fused weights of "
+        f"{count or 'the same'} experts. Check config.json, or download the model again."
+    )
+
+
+def _require_biases(family: Family, mlps: Mlps, shapes: Shapes) -> None:
+    if family.fused and family.fused.biases and mlps.fused:
+        widths = (len(family.projections) - 1) * mlps.intermediate, mlps.hidden
+        for name, width in zip(mlps.fused, widths, strict=True):
+            if shapes.get(f"{name}_bias") != (mlps.count, width):
+                raise MoeconvError(f"{name}_bias is absent, or is not {[mlps.count, width]}. Download the model again.")
+
+
+def _require(names: list[str], shapes: Shapes) -> None:
+    if absent := [name for name in names if name not in shapes]:
+        raise MoeconvError(f"The expert tensor {listing(absent)} is absent. Download or save the model again.")

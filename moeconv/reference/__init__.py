@@ -1,0 +1,1 @@
+"""The slow, obvious float32 MoE that judges everything else."""

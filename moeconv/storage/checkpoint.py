@@ -1,0 +1,86 @@
+"""A checkpoint's config and the place of each of its tensors, from headers alone."""
+
+import re
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+from typing import Any
+
+from moeconv.errors import MoeconvError, listing
+from moeconv.storage.files import Files
+from moeconv.storage.header import TensorInfo, read_header
+from moeconv.storage.limits import MAX_TENSORS
+
+CONFIG = "config.json"
+INDEX = "model.safetensors.index.json"
+SINGLE_SHARD = "model.safetensors"
+_NUMBERED = re.compile(r"(.*-)(\d{1,6})(-of-(\d{1,6})\.safetensors)")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    files: Files
+    config: dict[str, Any]
+    shards: list[str]
+    tensors: dict[str, TensorInfo]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(self.files.sizes[shard] for shard in self.shards)
+
+
+def open_checkpoint(files: Files) -> Checkpoint:
+    if CONFIG not in files.sizes:
+        raise MoeconvError(f"{files.label} has no {CONFIG}. Give the folder that holds a finished model.")
+    config = files.read_json(CONFIG)
+    index = _read_index(files) if INDEX in files.sizes else {}
+    shards = sorted(set(index.values())) or _unindexed_shards(files)
+    if missing := [shard for shard in shards if shard not in files.sizes]:
+        raise MoeconvError(f"{files.label} lacks the shard {listing(missing)}. Download or copy it again.")
+
+    tensors: dict[str, TensorInfo] = {}
+    pool = ThreadPoolExecutor(4)  # hides the Hub's latency
+    try:
+        for header in pool.map(lambda shard: read_header(files, shard), shards):
+            for tensor in header:
+                if (first := tensors.setdefault(tensor.name, tensor)) is not tensor:
+                    raise MoeconvError(
+                        f"{tensor.name} is in two shards, {first.file} and {tensor.file}. Remove the stale one."
+                    )
+            if len(tensors) > MAX_TENSORS:
+                raise MoeconvError(f"{files.label} has over {MAX_TENSORS:,} tensors, which is the limit.")
+    finally:
+        pool.shutdown(cancel_futures=True)
+    if absent := [name for name in index if name not in tensors]:
+        raise MoeconvError(
+            f"{files.show(INDEX)} lists {listing(absent)}, which {index[absent[0]]} does not hold. "
+            "Download or save the model again."
+        )
+    return Checkpoint(files, config, shards, tensors)
+
+
+def _read_index(files: Files) -> dict[str, str]:
+    index = files.read_json(INDEX).get("weight_map")
+    if not isinstance(index, dict) or not index or not all(isinstance(name, str) for name in index.values()):
+        raise MoeconvError(f"{files.show(INDEX)} has no usable weight_map. Download or save it again.")
+    for shard in set(index.values()):
+        if (path := PurePosixPath(shard)).is_absolute() or ".." in path.parts:
+            raise MoeconvError(f"{files.show(INDEX)} names {shard}, a path out of the folder. Do not trust it.")
+    return index
+
+
+def _unindexed_shards(files: Files) -> list[str]:
+    if SINGLE_SHARD in files.sizes:
+        return [SINGLE_SHARD]
+    present = [name for name in files.sizes if name.endswith(".safetensors") and "/" not in name]
+    if not present:
+        raise MoeconvError(
+            f"{files.label} has no .safetensors file. moeconv does not read pickled weights (.bin, .pt): "
+            "save the model as safetensors first."
+        )
+    for match in filter(None, map(_NUMBERED.fullmatch, present)):
+        stem, number, tail, last = match.groups()
+        expected = (f"{stem}{at:0{len(number)}}{tail}" for at in range(1, int(last) + 1))
+        found = (name for name in present if name.startswith(stem))
+        return sorted({*found, *expected})
+    return present

@@ -1,0 +1,75 @@
+"""A model's files, in a folder or on the Hub."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from moeconv.errors import MoeconvError
+from moeconv.storage.limits import MAX_JSON_BYTES, MAX_JSON_DEPTH, MAX_JSON_VALUES
+
+LFS_POINTER = b"version https://git-lfs"
+
+
+class Files:
+    """A folder's regular files, less the hidden ones."""
+
+    def __init__(self, folder: Path, label: str, revision: str | None = None) -> None:
+        self.folder, self.label, self.revision = folder, label, revision
+        self.sizes = self._list()
+
+    @property
+    def name(self) -> str:
+        """The model's own name, without its owner or the folders above it."""
+        if self.folder.parent.name == "snapshots":
+            return self.folder.parent.parent.name.rpartition("--")[2]
+        return self.folder.name
+
+    def read(self, name: str, offset: int, count: int) -> bytes:
+        with (self.folder / name).open("rb") as file:
+            file.seek(offset)
+            return file.read(count)
+
+    def fetch(self, names: list[str]) -> None:
+        """Make sure that these files are in `folder`."""
+
+    def show(self, name: str) -> str:
+        return f"{self.label.rstrip('/')}/{name}"
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        if self.sizes[name] > MAX_JSON_BYTES:
+            raise MoeconvError(f"{self.show(name)} is over {MAX_JSON_BYTES:,} bytes, the limit for JSON.")
+        return parse_json(self.read(name, 0, self.sizes[name]), self.show(name))
+
+    def _list(self) -> dict[str, int]:
+        sizes = {}
+        for parent, folders, names in os.walk(self.folder):
+            folders[:] = [name for name in folders if not name.startswith((".", "__pycache__"))]
+            for path in (Path(parent, name) for name in names if not name.startswith(".")):
+                if path.is_file():
+                    sizes[path.relative_to(self.folder).as_posix()] = path.stat().st_size
+        return dict(sorted(sizes.items()))
+
+
+def refuse_lfs_pointer(start: bytes, where: str) -> None:
+    if start.startswith(LFS_POINTER):
+        raise MoeconvError(f"{where} is a Git LFS pointer, not the file. Run `git lfs pull` in its folder.")
+
+
+def parse_json(data: bytes, where: str) -> dict[str, Any]:
+    refuse_lfs_pointer(data, where)
+    if sum(data.count(mark) for mark in (b",", b"[", b"{")) > MAX_JSON_VALUES:
+        raise MoeconvError(f"{where} holds over {MAX_JSON_VALUES:,} JSON values, which is the limit.")
+    try:
+        value = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise MoeconvError(f"{where} is not valid JSON ({error}). Mend it or download it again.") from error
+    if not isinstance(value, dict):
+        raise MoeconvError(f"{where} must hold a JSON object. Mend it or download it again.")
+    level: list[Any] = [value]
+    for _ in range(MAX_JSON_DEPTH):
+        children = (child for item in level for child in (item.values() if isinstance(item, dict) else item))
+        level = [child for child in children if isinstance(child, dict | list)]
+    if level:
+        raise MoeconvError(f"{where} nests more than {MAX_JSON_DEPTH} deep, which is the limit.")
+    return value

@@ -1,0 +1,41 @@
+"""Which files travel with the weights: the tokenizer, templates, processor configs, model code, licence."""
+
+import re
+from pathlib import PurePosixPath
+
+from moeconv.storage.checkpoint import CONFIG, Checkpoint
+from moeconv.storage.files import LFS_POINTER, refuse_lfs_pointer
+
+_WEIGHTS = re.compile(r"\.(safetensors|bin|pt|pth|ckpt|pkl|gguf|h5|msgpack|onnx|npz)(\.index\.json)?$", re.I)
+# These describe the source's weights, and would contradict the new ones.
+_STALE = {
+    CONFIG,
+    "hf_quant_config.json",
+    "quantization_config.json",
+    "quantize_config.json",
+    "recipe.yaml",
+    "params.json",  # makes the engines look for Mistral's consolidated weights
+    "moeconv-report.json",
+}
+
+
+def side_files(checkpoint: Checkpoint) -> tuple[list[str], list[str]]:
+    """The files to copy, and those left behind because they link out of the model's folder."""
+    files = checkpoint.files
+    paths = [PurePosixPath(name) for name in files.sizes]
+    # A subfolder with weights is another copy of the model, such as `original/` or an earlier output.
+    other_models = {path.parts[0] for path in paths if len(path.parts) > 1 and _WEIGHTS.search(path.name)}
+    # The Hub's cache links every file to a store beside the snapshot.
+    stores = {(files.folder / name).resolve().parent for name in (CONFIG, *checkpoint.shards)}
+    wanted, outside = [], []
+    for path in paths:
+        if str(path) in _STALE or _WEIGHTS.search(path.name) or path.parts[0] in other_models:
+            continue
+        target = (files.folder / path).resolve()
+        if not target.is_relative_to(files.folder) and target.parent not in stores:
+            outside.append(str(path))
+            continue
+        if target.exists() and len(path.parts) == 1 and not path.name.endswith((".png", ".jpg", ".pdf")):
+            refuse_lfs_pointer(files.read(str(path), 0, len(LFS_POINTER)), files.show(str(path)))
+        wanted.append(str(path))
+    return wanted, outside
