@@ -50,11 +50,11 @@ def inherit(tables: Mapping[str, dict[str, Any]], name: str) -> dict[str, Any]:
     return inherit(others, choose(str(parent), others, f"{name}.extends:")) | table
 
 
-def build(kind: type[T], table: object, where: str) -> T:
+def build(kind: type[T], table: object, where: str, hidden: tuple[str, ...] = ()) -> T:
     """An instance of the dataclass `kind`. `where` leads each error, and ends in a separator."""
     if not isinstance(table, dict):
         raise MoeconvError(f"{where.rstrip('.: ')} must be a table, not {table!r}.")
-    hints = get_type_hints(kind)
+    hints = {name: hint for name, hint in get_type_hints(kind).items() if name not in hidden}
     values = {}
     for key, value in table.items():
         name = choose(key, hints, f"{where.rstrip('.: ')}: the key")

@@ -23,6 +23,7 @@ class Spelling:
     suffixes: dict[str, str]  # for codes, block_scales, global_scale and input_scale
     config: dict[str, Any]  # what the dialect puts in its config for this format
     only_families: dict[str, tuple[str, ...]] = field(default_factory=dict)  # by engine
+    never_mixed_in: tuple[Engine, ...] = ()  # engines that load it only as a checkpoint's single format
     power_of_two_config: dict[str, Any] = field(default_factory=dict)
     reciprocal: bool = False  # the scalars divide
     stacked: bool = False  # `<name>_<suffix>` holds all experts, with codes as `[E, N, blocks, bytes]`
@@ -33,8 +34,9 @@ class Spelling:
     def format(self) -> Format:
         return all_formats()[self.format_name]
 
-    def loads_in(self, family: str) -> list[str]:
-        return [engine for engine in self.engines if family in self.only_families.get(engine, (family,))]
+    def loads_in(self, family: str, mixed: bool = False) -> list[str]:
+        engines = [engine for engine in self.engines if not (mixed and engine in self.never_mixed_in)]
+        return [engine for engine in engines if family in self.only_families.get(engine, (family,))]
 
     def tensors(self, module: str, shape: tuple[int, ...], scalar_shape: tuple[int, ...]) -> dict[str, TensorInfo]:
         """What is stored for a weight of this logical shape."""

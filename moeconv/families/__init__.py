@@ -1,1 +1,1 @@
-"""Where each kind of model keeps its experts, and what they compute."""
+"""Where each model keeps its experts, and what they compute."""

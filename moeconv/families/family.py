@@ -9,6 +9,7 @@ from moeconv import schema
 from moeconv.errors import MoeconvError
 from moeconv.experts import Activation, ActivationKind
 from moeconv.families.config import ModelConfig
+from moeconv.routing import Routing
 
 FAMILY_FILE_VERSION = 1
 _KNOWN = Path(__file__).with_name("known.toml")
@@ -34,16 +35,6 @@ class Fused:
 
 
 @dataclass(frozen=True)
-class Routing:
-    scores: Literal["softmax", "sigmoid"] = "softmax"
-    choice_bias: str | None = None  # added to the scores for choosing, not for weighing
-    groups: Literal["best", "best-two"] | None = None  # what ranks a group of experts
-    renormalize: Literal["config", "always", "never"] = "config"  # `norm_topk_prob`
-    scaled: bool = False  # by `routed_scaling_factor`
-    weighs_input: bool = False
-
-
-@dataclass(frozen=True)
 class Family:
     """Names follow `<layer>.` or, from `router` to `latent`, `<layer>.<block>.`."""
 
@@ -59,7 +50,7 @@ class Family:
     shared_gate: str | None = None
     latent: tuple[str, ...] = ()  # optional projections before and after the routed experts
     activation: ActivationKind = "swiglu"
-    routing: Routing = Routing()
+    routing: Routing = field(default_factory=Routing)
     norm: str = "post_attention_layernorm"  # the RMS norm whose output the experts take
     norm_gain: Literal["weight", "one-plus-weight", "unknown"] = "weight"
     dense: str | None = None  # a dense layer's MLP, if not `block`

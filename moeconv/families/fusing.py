@@ -1,9 +1,12 @@
 """Between a family's fused tensors and gate and up as separate stacks."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
 from moeconv.families.family import Fused
+from moeconv.numerics.tensor import Matrices, QuantizedTensor, dense
 
 
 def half_rows(fused: Fused, intermediate: int) -> dict[str, slice]:
@@ -13,5 +16,31 @@ def half_rows(fused: Fused, intermediate: int) -> dict[str, slice]:
     return {"gate": slice(0, intermediate), "up": slice(intermediate, None)}
 
 
-def join(fused: Fused, gate: Tensor | None, up: Tensor) -> Tensor:
-    return up if gate is None else torch.stack((gate, up), 2 if fused.interleaved else 1).flatten(1, 2)
+def split(fused: Fused, gate_up: Matrices) -> dict[str, Matrices]:
+    """Views where possible. Halves that share a block are decoded."""
+    rows = half_rows(fused, gate_up.shape[1] // 2)
+    if isinstance(gate_up, QuantizedTensor):
+        gate, up = (gate_up.rows(chosen) for chosen in rows.values())
+        if gate is not None and up is not None:
+            return {"gate": gate, "up": up}
+    values = dense(gate_up)
+    return {name: values[:, chosen] for name, chosen in rows.items()}
+
+
+def join(fused: Fused, gate: Matrices | None, up: Matrices) -> Matrices:
+    def joined(first: Tensor, second: Tensor) -> Tensor:
+        return torch.stack((first, second), 2 if fused.interleaved else 1).flatten(1, 2)
+
+    if gate is None:
+        return up
+    if not (isinstance(gate, QuantizedTensor) and isinstance(up, QuantizedTensor)):
+        return joined(dense(gate), dense(up))
+    if gate.block_scales is None or up.block_scales is None:
+        return replace(up, codes=joined(gate.codes, up.codes))
+    return replace(up, codes=joined(gate.codes, up.codes), block_scales=joined(gate.block_scales, up.block_scales))
+
+
+def transpose(matrices: Matrices) -> Matrices:
+    """Matrices whose blocks are not square are decoded."""
+    turned = matrices.transposed() if isinstance(matrices, QuantizedTensor) else None
+    return dense(matrices).mT.contiguous() if turned is None else turned

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -55,13 +56,16 @@ def write_stack(folder: Path, places: Sequence[TensorInfo], stack: Tensor) -> No
             _write_from(file.fileno(), part, offset)
 
 
-def copy_bytes(source: Path, source_offset: int, target: Path, target_offset: int, count: int) -> None:
-    buffer = memoryview(bytearray(min(count, _COPY_CHUNK)))
-    with source.open("rb", buffering=0) as reader, target.open("r+b", buffering=0) as writer:
-        for done in range(0, count, _COPY_CHUNK):
-            part = buffer[: count - done]
-            _read_into(reader.fileno(), part, source_offset + done, source)
-            _write_from(writer.fileno(), part, target_offset + done)
+def copy_tensor(folder: Path, source: TensorInfo, target_folder: Path, target: TensorInfo) -> Iterator[memoryview]:
+    """Copy the bytes, and show each chunk to the caller before it is written."""
+    buffer = np.empty(min(source.nbytes, _COPY_CHUNK), np.uint8).data
+    path = folder / source.file
+    with path.open("rb", buffering=0) as reader, (target_folder / target.file).open("r+b", buffering=0) as writer:
+        for done in range(0, source.nbytes, _COPY_CHUNK):
+            part = buffer[: source.nbytes - done]
+            _read_into(reader.fileno(), part, source.offset + done, path)
+            yield part
+            _write_from(writer.fileno(), part, target.offset + done)
 
 
 def _spans(folder: Path, tensors: Sequence[TensorInfo], data: Tensor) -> Iterator[tuple[Path, int, memoryview]]:

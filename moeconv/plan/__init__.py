@@ -1,0 +1,1 @@
+"""Decides every output tensor, its place and the config, from headers alone."""

@@ -1,0 +1,90 @@
+"""Plans the jobs that round nothing new: `convert` and `dequantize`."""
+
+from collections import defaultdict
+
+from moeconv.dialects.registry import with_declaration
+from moeconv.dialects.spelling import Spelling
+from moeconv.dialects.stored import StoredWeight
+from moeconv.errors import MoeconvError
+from moeconv.plan.dialect_choice import choose_dialect
+from moeconv.plan.plan import Plan, assemble, declare, with_copies
+from moeconv.plan.quantization import kv_cache_scales, serve_flags
+from moeconv.plan.selection import list_units
+from moeconv.plan.targets import decode_rest, quantized_mlps
+from moeconv.plan.work import Experts, Linears, Work, planned_weight
+from moeconv.storage.checkpoint import CONFIG
+from moeconv.weights.model import Model
+
+
+def plan_dequantization(model: Model, max_shard_bytes: int) -> Plan:
+    _require_quantized(model)
+    dropped, warnings = kv_cache_scales(model)
+    works = with_copies(model.checkpoint, decode_rest(model, []), dropped)
+    return assemble(model, works, {CONFIG: with_declaration(model.checkpoint.config, None)}, max_shard_bytes, warnings)
+
+
+def plan_conversion(model: Model, dialect: str | None, engine: str | None, max_shard_bytes: int) -> Plan:
+    _require_quantized(model)
+    units = list_units(model)
+    for unit in units:
+        unit.format = model.weights[unit.weights[0]].format
+    quantized = [weight for weight in model.weights.values() if weight.spelling]
+    in_order = [unit.format for unit in units if unit.group == "format"] + [each.format for each in quantized]
+    routed = {name for unit in units if unit.group == "format" for name in unit.weights}
+    only_experts = routed == {weight.name for weight in quantized}
+    choice = choose_dialect([*filter(None, dict.fromkeys(in_order))], model.family, dialect, engine, only_experts)
+
+    works: list[Work] = []
+    modules: dict[Spelling, list[str]] = defaultdict(list)
+    for unit in units:
+        if not unit.format:
+            continue
+        spelling = choice.spellings[unit.format]
+        if unit.layer.draft and spelling.unquantized_drafts:
+            raise MoeconvError(
+                f"{unit.layer.name} is a quantized MTP layer, which SGLang misreads in the {choice.dialect} dialect. "
+                f"Use `moeconv quantize --format {unit.format.name}`: it decodes that layer and keeps the other codes."
+            )
+        if unit.mlps and unit.group == "format":
+            modules[spelling].append(unit.mlps.module)
+            if unit.mlps.fused:
+                _require_splittable(model, unit.weights, unit.mlps.transposed, unit.mlps.intermediate)
+                works.append(Experts(unit.layer, model.stored(unit.mlps), quantized_mlps(model, unit.mlps, spelling)))
+    for weight in quantized:
+        spelling = choice.spellings[weight.spelling.format]  # type: ignore[union-attr]
+        if len(weight.shape) == 2:
+            works.append(Linears((weight,), (_moved(weight, spelling),)))
+        if weight.name not in routed:
+            modules[spelling].append(weight.module)
+
+    dropped, warnings = kv_cache_scales(model)
+    works = with_copies(model.checkpoint, works, dropped)
+    power_of_two = bool(model.declaration and model.declaration.config.get("scale_fmt") == "ue8m0")
+    flags, serve_warnings = serve_flags(model, units, choice, engine)
+    return assemble(
+        model, works, declare(model, works, modules, power_of_two), max_shard_bytes, warnings + serve_warnings,
+        format=next(iter(choice.spellings)).name, dialect=choice.dialect, serve_flags=flags,
+    )  # fmt: skip
+
+
+def _require_quantized(model: Model) -> None:
+    if not model.formats:
+        raise MoeconvError(f"{model.checkpoint.files.label} holds no quantized weights. Use `moeconv quantize`.")
+
+
+def _require_splittable(model: Model, names: list[str], transposed: bool, intermediate: int) -> None:
+    weight = model.weights[names[0]]
+    block = weight.format.coding.block if weight.format else ()
+    if "input_scale" in weight.parts or (block and (intermediate % block[0] or (transposed and block[0] != block[1]))):
+        raise MoeconvError(
+            f"{weight.name} is fused in a way that cannot be split as it is. Use `moeconv quantize` instead."
+        )
+
+
+def _moved(weight: StoredWeight, spelling: Spelling) -> StoredWeight:
+    if spelling.format.activations == "static" and "input_scale" not in weight.parts:
+        raise MoeconvError(
+            f"{weight.module} has no input scale, which {spelling.format_name} needs. "
+            "Use `moeconv quantize`: it keeps the codes and estimates the input scales."
+        )
+    return planned_weight(weight.name, weight.shape, spelling, "input_scale" in weight.parts)

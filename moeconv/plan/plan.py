@@ -1,0 +1,76 @@
+"""Puts works together: whatever they leave alone is copied, and every tensor gets its place."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from moeconv.dialects.dialect import Contents
+from moeconv.dialects.registry import DIALECTS, with_declaration
+from moeconv.dialects.skip_list import skip_list
+from moeconv.dialects.spelling import Spelling
+from moeconv.errors import listing
+from moeconv.plan.work import Copy, Work, writes
+from moeconv.storage.checkpoint import CONFIG, Checkpoint
+from moeconv.storage.shards import ShardPlan, plan_shards
+from moeconv.storage.side_files import side_files
+from moeconv.weights.model import Model
+
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Plan:
+    model: Model
+    works: list[Work]
+    shards: ShardPlan
+    configs: dict[str, Json]  # by file name
+    side_files: list[str]
+    warnings: list[str]
+    format: str = "bf16"
+    dialect: str | None = None
+    serve_flags: dict[str, list[str]] = field(default_factory=dict)  # by engine that loads the output
+
+    @property
+    def nbytes(self) -> int:
+        return self.shards.nbytes + sum(self.model.checkpoint.files.sizes[name] for name in self.side_files)
+
+
+def with_copies(checkpoint: Checkpoint, works: list[Work], dropped: Iterable[str] = ()) -> list[Work]:
+    """In the order of their names, so that the output does not depend on how the source was sharded."""
+    taken = {tensor.name for work in works for tensor in work.reads()}.union(dropped)
+    copies = [Copy(tensor) for name, tensor in checkpoint.tensors.items() if name not in taken]
+    return sorted([*works, *copies], key=lambda work: _natural(work.reads()[0].name))
+
+
+def declare(
+    model: Model, works: list[Work], modules: dict[Spelling, list[str]], power_of_two: bool = False
+) -> dict[str, Json]:
+    """`config.json` and the dialect's own files, for an output that holds `modules` quantized."""
+    dialect = DIALECTS[next(iter(modules)).dialect]
+    quantized = {module for names in modules.values() for module in names}
+    also = list(model.family.also_skip.get(dialect.name, ()))
+    for _, routed in model.routed:
+        if routed.module not in quantized:
+            also += [routed.module, *(name for each in routed.projections for name in routed.modules(each))]
+    if any(".self_attn." in module for module in quantized):
+        also = [entry for entry in also if "self_attn" not in entry]
+    skip = skip_list((tensor for work in works for tensor in writes(work)), also)
+    contents = Contents(modules, skip, model.config.dtype, power_of_two)
+    config = dialect.declare(contents)
+    return {CONFIG: with_declaration(model.checkpoint.config, config), **dialect.extra_files(config, contents)}
+
+
+def assemble(
+    model: Model, works: list[Work], configs: dict[str, Json], max_shard_bytes: int, warnings: list[str], **rest: Any
+) -> Plan:
+    copied, outside = side_files(model.checkpoint)
+    warnings = [*model.notices(), *warnings]
+    if outside:
+        warnings.append(f"{listing(outside)} links out of the model's folder and is not copied. Copy it if you trust it.")
+    shards = plan_shards((bundle for work in works for bundle in work.bundles()), max_shard_bytes)
+    return Plan(model, works, shards, configs, copied, warnings, **rest)
+
+
+def _natural(name: str) -> str:
+    return re.sub(r"\d+", lambda number: number[0].zfill(10), name)

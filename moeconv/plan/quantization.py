@@ -1,0 +1,151 @@
+"""Plans `quantize`."""
+
+from collections import defaultdict
+
+from moeconv.dialects.spelling import Spelling
+from moeconv.dialects.stored import KV_CACHE_SCALES
+from moeconv.errors import MoeconvError, listing
+from moeconv.numerics.formats import Format, target_formats
+from moeconv.plan.dialect_choice import ENGINE_NAMES, Choice, choose_dialect
+from moeconv.plan.plan import Plan, assemble, declare, with_copies
+from moeconv.plan.selection import Unit, select
+from moeconv.plan.targets import decode_rest, quantized_mlps
+from moeconv.plan.work import Experts, Linears, Work, planned_weight
+from moeconv.recipe import Recipe
+from moeconv.weights.model import Model
+
+
+def plan_quantization(model: Model, recipe: Recipe, max_shard_bytes: int) -> Plan:
+    units = select(model, recipe)
+    choice = _choose(model, recipe, units)
+    main = next(iter(choice.spellings.values()))
+    warnings = _fill_in(model, recipe, units, choice) if main.reads_skip_list else []
+
+    works: list[Work] = []
+    modules: dict[Spelling, list[str]] = defaultdict(list)
+    for unit in units:
+        if unit.format:
+            _require_widths(model, unit, unit.format)
+            works.append(_work(model, recipe, unit, choice.spellings[unit.format]))
+            modules[choice.spellings[unit.format]] += unit.modules
+    if decoded := decode_rest(model, works):
+        names = listing(work.reads()[0].name for work in decoded)
+        warnings.append(f"Quantized weights that the recipe gives no format are decoded to BF16: {names}.")
+    dropped, dropped_warnings = kv_cache_scales(model)
+    works = with_copies(model.checkpoint, works + decoded, dropped)
+    configs = declare(model, works, modules, recipe.power_of_two_scales)
+    flags, serve_warnings = serve_flags(model, units, choice, recipe.engine)
+    return assemble(
+        model, works, configs, max_shard_bytes, warnings + dropped_warnings + serve_warnings,
+        format=main.format_name, dialect=choice.dialect, serve_flags=flags,
+    )  # fmt: skip
+
+
+def kv_cache_scales(model: Model) -> tuple[list[str], list[str]]:
+    """Their names, and the warning that they are dropped. Our configs declare no quantized KV cache."""
+    names = [name for name in model.checkpoint.tensors if model.declaration and name.endswith(KV_CACHE_SCALES)]
+    warning = f"The source's KV-cache scales are dropped ({listing(names)}), so serve with the default cache dtype."
+    return names, [warning] if names else []
+
+
+def serve_flags(
+    model: Model, units: list[Unit], choice: Choice, engine: str | None
+) -> tuple[dict[str, list[str]], list[str]]:
+    flags: dict[str, list[str]] = {name: [] for name in choice.engines}
+    warnings = []
+    routed = {unit.layer.name: unit.format for unit in units if unit.group == "format"}
+    unlike = any(unit.format != routed.get(unit.layer.name) for unit in units if unit.group == "shared_experts")
+    if "sglang" in flags and unlike and model.family.sglang_fuses_shared(model.config):
+        flags["sglang"].append("--disable-shared-experts-fusion")
+        warnings.append(
+            "SGLang fuses this model's shared expert with the routed ones, and their formats differ. "
+            "Serve it there with --disable-shared-experts-fusion, or its answers will be wrong."
+        )
+    if engine is None:
+        warnings += [
+            f"{ENGINE_NAMES[name]} does not load this output. To serve it there, convert with --engine {name}."
+            for name in ("vllm", "sglang")
+            if name not in flags
+        ]
+    return flags, warnings
+
+
+def _choose(model: Model, recipe: Recipe, units: list[Unit]) -> Choice:
+    entries: dict[Format, str | None] = {}
+    for unit in sorted(units, key=lambda unit: unit.entry != "format"):
+        if unit.format:
+            entries.setdefault(unit.format, unit.entry)
+    unusual = [unit.entry for unit in units if (unit.group == "format") != bool(unit.format)]
+    try:
+        return choose_dialect(list(entries), model.family, recipe.dialect, recipe.engine, not unusual)
+    except MoeconvError as error:
+        blamed = list(entries.values())[1:] or unusual
+        raise MoeconvError(f"{recipe.origin}: {blamed[0]}: {error}" if blamed else str(error)) from None
+
+
+def _fill_in(model: Model, recipe: Recipe, units: list[Unit], choice: Choice) -> list[str]:
+    """Decide what the recipe left open, and hold back what an engine would misread."""
+    main, warnings = next(iter(choice.spellings)), []
+    routed = {unit.layer.name: unit.format for unit in units if unit.group == "format"}
+    fuses = (
+        recipe.engine in (None, "sglang")
+        and "sglang" in choice.engines
+        and model.family.sglang_fuses_shared(model.config)
+    )
+    for unit in units:
+        if unit.entry is None and fuses and unit.group == "shared_experts":
+            unit.format = routed.get(unit.layer.name)
+            warnings.append(
+                "Shared experts get the routed experts' format, because SGLang fuses them. "
+                'To keep them, pass --engine vllm or set shared_experts = "bf16" in a recipe.'
+            )
+        elif unit.entry is None and _already_fits(model, unit, main):
+            unit.format = main
+        if unit.layer.draft and unit.format and any(each.unquantized_drafts for each in choice.spellings.values()):
+            unit.format = None
+            warnings.append("MTP layers stay in BF16, because SGLang builds them unquantized under this config.")
+    return list(dict.fromkeys(warnings))
+
+
+def _already_fits(model: Model, unit: Unit, fmt: Format) -> bool:
+    formats = [model.weights[name].format for name in unit.weights]
+    same = all(each and each.coding == fmt.coding for each in formats)
+    return same and (fmt.activations != "static" or _has_measured_inputs(model, unit))
+
+
+def _has_measured_inputs(model: Model, unit: Unit) -> bool:
+    return all("input_scale" in model.weights[name].parts for name in unit.weights)
+
+
+def _work(model: Model, recipe: Recipe, unit: Unit, spelling: Spelling) -> Work:
+    if unit.mlps:
+        return Experts(unit.layer, model.stored(unit.mlps), quantized_mlps(model, unit.mlps, spelling))
+    static = spelling.format.activations == "static"
+    if static and not _has_measured_inputs(model, unit):
+        raise MoeconvError(
+            f"{recipe.origin}: {unit.entry}: {spelling.format_name} needs input scales, which moeconv cannot "
+            f"estimate for {unit.modules[0]}. Give attention a format that needs none, or bf16."
+        )
+    sources = tuple(model.weights[name] for name in unit.weights)
+    return Linears(sources, tuple(planned_weight(each.name, each.shape, spelling, static) for each in sources))
+
+
+def _require_widths(model: Model, unit: Unit, fmt: Format) -> None:
+    def misfit(fmt: Format) -> tuple[str, int, int] | None:
+        if mlps := unit.mlps:
+            widths = [(mlps.hidden, fmt.hidden_multiple), (mlps.intermediate, fmt.intermediate_multiple)]
+            demands = [(mlps.weights("up")[0], *each) for each in widths]
+        else:
+            # Blocks must not straddle two matrices that are fused.
+            height = fmt.coding.block[0] if fmt.coding.block else 1
+            demands = [(name, model.weights[name].shape[1], fmt.hidden_multiple) for name in unit.weights]
+            demands += [(name, model.weights[name].shape[0], height) for name in unit.weights[:-1]]
+        return next((demand for demand in demands if demand[1] % demand[2]), None)
+
+    if found := misfit(fmt):
+        name, width, multiple = found
+        fitting = ", ".join(other.name for other in target_formats().values() if not misfit(other))
+        raise MoeconvError(
+            f"{name} has a width of {width}, and {fmt.name} needs a multiple of {multiple}. "
+            f"Choose a format that holds it: {fitting}."
+        )

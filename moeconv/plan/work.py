@@ -1,0 +1,88 @@
+"""The kinds of work. Each names what it reads and what it writes."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Protocol
+
+from moeconv.dialects.registry import DIALECTS
+from moeconv.dialects.spelling import Spelling
+from moeconv.dialects.stored import StoredWeight
+from moeconv.experts import ExpertWeights
+from moeconv.families.structure import Layer
+from moeconv.numerics.formats import Format
+from moeconv.numerics.tensor import Matrices
+from moeconv.storage.header import TensorInfo
+from moeconv.storage.shards import Bundle
+from moeconv.weights.matrices import Piece, Placed
+from moeconv.weights.mlps import StoredMlps
+
+
+class ExpertTarget(Protocol):
+    @property
+    def format(self) -> Format | None: ...
+
+    @property
+    def has_input_scales(self) -> bool: ...
+
+    def bundles(self) -> list[Bundle]: ...
+
+    def pieces(self, experts: ExpertWeights[Matrices], chosen: range, placed: Placed) -> Iterator[Piece]: ...
+
+    def input_scale_pieces(self, first: float, down: float, placed: Placed) -> Iterator[Piece]: ...
+
+
+@dataclass(frozen=True)
+class Copy:
+    tensor: TensorInfo
+
+    def reads(self) -> list[TensorInfo]:
+        return [self.tensor]
+
+    def bundles(self) -> list[Bundle]:
+        return [[[self.tensor]]]
+
+
+@dataclass(frozen=True)
+class Linears:
+    """Matrices that are quantized together, since an engine fuses them; or one that is renamed or decoded."""
+
+    sources: tuple[StoredWeight, ...]
+    targets: tuple[StoredWeight, ...]
+
+    def reads(self) -> list[TensorInfo]:
+        return [part for weight in self.sources for part in weight.parts.values()]
+
+    def bundles(self) -> list[Bundle]:
+        return [[[part] for part in weight.parts.values()] for weight in self.targets]
+
+
+@dataclass(frozen=True)
+class Experts:
+    layer: Layer
+    source: StoredMlps
+    target: ExpertTarget
+
+    def reads(self) -> list[TensorInfo]:
+        return self.source.tensors()
+
+    def bundles(self) -> list[Bundle]:
+        return self.target.bundles()
+
+
+Work = Copy | Linears | Experts
+
+
+def writes(work: Work) -> list[TensorInfo]:
+    return [tensor for bundle in work.bundles() for stack in bundle for tensor in stack]
+
+
+def planned_weight(
+    name: str, shape: tuple[int, ...], spelling: Spelling | None, input_scale: bool = True
+) -> StoredWeight:
+    """A weight of the output: BF16 if it has no spelling."""
+    if spelling is None:
+        return StoredWeight(name, shape, {"values": TensorInfo(name, "BF16", shape)})
+    parts = DIALECTS[spelling.dialect].tensors(spelling, name.removesuffix(".weight"), shape)
+    if not input_scale:
+        parts.pop("input_scale", None)
+    return StoredWeight(name, shape, parts, spelling)

@@ -1,0 +1,75 @@
+"""What a job did. Finished jobs store it as `moeconv-report.json`; docs/reports.md describes the keys."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+REPORT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    ran: bool
+    detail: str
+
+
+@dataclass(frozen=True)
+class Source:
+    model: str
+    revision: str | None
+    family: str
+    formats: list[str]  # empty when unquantized
+    dialect: str | None
+    bytes: int
+
+
+@dataclass(frozen=True)
+class Change:
+    """Weights of one kind that become one format."""
+
+    weights: str  # such as "routed experts"
+    format: str
+    matrices: int
+    bytes_before: int
+    bytes_after: int
+
+
+@dataclass(frozen=True)
+class LayerReport:
+    """Errors are relative L2."""
+
+    module: str
+    format: str
+    fidelity: str  # "rounded once", "rounded twice" or "exact"
+    errors: dict[str, float]  # by projection
+    expert_errors: list[float]  # each expert's worst projection
+    kernel_error: float | None = None  # of the worst expert
+    input_scale: float | None = None
+    down_input_scale: float | None = None
+
+
+@dataclass(frozen=True)
+class Report:
+    command: str
+    source: Source
+    output: str
+    output_bytes: int
+    format: str
+    dialect: str | None
+    changes: list[Change]
+    versions: dict[str, str]
+    dry_run: bool = False
+    free_bytes: int | None = None  # on the output's disk; dry runs only
+    recipe: dict[str, Any] | None = None
+    rounding: str | None = None
+    backend: str | None = None
+    device: str | None = None
+    input_scales: str | None = None  # "estimated" or "from the source"
+    layers: list[LayerReport] = field(default_factory=list)
+    checks: list[Check] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    serve: dict[str, str] = field(default_factory=dict)  # by engine
+    files: list[str] = field(default_factory=list)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"report_version": REPORT_VERSION, **asdict(self)}

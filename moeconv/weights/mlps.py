@@ -1,0 +1,119 @@
+"""A layer's experts as a checkpoint stores them, or will."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moeconv.dialects.stored import StoredWeight
+from moeconv.errors import MoeconvError
+from moeconv.experts import Activation, ExpertWeights
+from moeconv.families import fusing
+from moeconv.families.family import Family, Fused
+from moeconv.families.structure import Mlps
+from moeconv.numerics.formats import Format
+from moeconv.numerics.tensor import Matrices
+from moeconv.storage.header import FLOAT_DTYPES, TensorInfo
+from moeconv.storage.shards import Bundle
+from moeconv.weights.matrices import Piece, Placed, load_matrices, load_scalars, matrix_pieces, scalar_pieces
+
+
+@dataclass(frozen=True)
+class StoredMlps:
+    mlps: Mlps
+    family: Family
+    activation: Activation
+    weights: Mapping[str, StoredWeight]
+
+    def of(self, projection: str, chosen: range | None = None) -> list[StoredWeight]:
+        return [self.weights[name] for name in self.mlps.weights(projection, chosen)]
+
+    @property
+    def format(self) -> Format | None:
+        return self.of("up", range(1))[0].format
+
+    @property
+    def stacks(self) -> list[str]:
+        """The projections that are stored apart: a fused `up` holds gate too."""
+        return ["up", "down"] if self.mlps.fused else list(self.mlps.projections)
+
+    @property
+    def has_input_scales(self) -> bool:
+        return all("input_scale" in weight.parts for stack in self.stacks for weight in self.of(stack))
+
+    def tensors(self) -> list[TensorInfo]:
+        """Biases are not among them: they are read, but never changed."""
+        return [part for stack in self.stacks for weight in self.of(stack) for part in weight.parts.values()]
+
+    def bundles(self) -> list[Bundle]:
+        by_stack = (self.of(stack) for stack in self.stacks)
+        return [[[weight.parts[part] for weight in weights] for part in weights[0].parts] for weights in by_stack]
+
+    def require_uniform(self) -> None:
+        def kind(weight: StoredWeight) -> tuple[Any, ...]:
+            dtypes = [tensor.dtype for part, tensor in weight.parts.items() if part != "input_scale"]
+            return weight.format and weight.format.coding, dtypes
+
+        for first, *others in map(self.of, self.stacks):
+            if not first.spelling and (dtype := first.parts["values"].dtype) not in FLOAT_DTYPES:
+                raise MoeconvError(f"{first.name} is {dtype}. Start from a model in BF16, FP16 or FP32.")
+            expected = kind(first)
+            if odd := next((weight for weight in others if kind(weight) != expected), None):
+                raise MoeconvError(
+                    f"{odd.name} is stored in another dtype or format than {first.name}. "
+                    "A layer's experts must all be alike: save the model again."
+                )
+
+    def load(self, folder: Path, chosen: range, device: torch.device) -> ExpertWeights[Matrices]:
+        rows = chosen if self.mlps.fused else None
+        stacks: dict[str, Any] = {"gate": None}
+        scales = {}
+        for name in self.stacks:
+            weights = self.of(name, chosen)
+            stack = load_matrices(folder, weights, device, rows)
+            stacks[name] = fusing.transpose(stack) if self.mlps.transposed else stack
+            scales[name] = load_scalars(folder, weights, "input_scale", device, rows)
+        if self.mlps.fused and self.activation.gated:
+            stacks |= fusing.split(self._fused, stacks["up"])
+        first_scale = scales["up"]
+        if first_scale is not None and (gate_scale := scales.get("gate")) is not None:
+            first_scale = torch.maximum(first_scale, gate_scale)
+        experts = ExpertWeights(
+            **stacks, activation=self.activation, input_scale=first_scale, down_input_scale=scales["down"]
+        )
+        return self._with_biases(experts, folder, chosen, device)
+
+    def pieces(self, experts: ExpertWeights[Matrices], chosen: range, placed: Placed) -> Iterator[Piece]:
+        for name in self.stacks:
+            stack = experts.projections[name]
+            if self.mlps.fused and name == "up":
+                stack = fusing.join(self._fused, experts.gate, experts.up)
+            if self.mlps.transposed:
+                stack = fusing.transpose(stack)
+            yield from matrix_pieces(self.of(name, chosen), stack, placed, chosen if self.mlps.fused else None)
+
+    def input_scale_pieces(self, first: float, down: float, placed: Placed) -> Iterator[Piece]:
+        for name in self.stacks:
+            values = torch.full((self.mlps.count,), down if name == "down" else first)
+            yield from scalar_pieces(self.of(name), "input_scale", values, placed)
+
+    @property
+    def _fused(self) -> Fused:
+        return self.family.fused or Fused()
+
+    def _with_biases(
+        self, experts: ExpertWeights[Matrices], folder: Path, chosen: range, device: torch.device
+    ) -> ExpertWeights[Matrices]:
+        if not (self.mlps.fused and self._fused.biases):
+            return experts
+        first, down = (
+            load_matrices(folder, [self.weights[f"{name}_bias"]], device, chosen) for name in self.mlps.fused
+        )
+        assert isinstance(first, Tensor) and isinstance(down, Tensor)
+        if not self.activation.gated:
+            return replace(experts, up_bias=first, down_bias=down)
+        rows = fusing.half_rows(self._fused, self.mlps.intermediate)
+        return replace(experts, gate_bias=first[:, rows["gate"]], up_bias=first[:, rows["up"]], down_bias=down)
