@@ -14,6 +14,7 @@ from moeconv.storage.checkpoint import Checkpoint
 
 DIALECTS: dict[str, Dialect] = {each.name: each for each in (Native(), ModelOpt(), CompressedTensors())}
 KEY = "quantization_config"
+PACKED_METHOD = "moeconv_packed"
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,8 @@ def read_declaration(checkpoint: Checkpoint) -> Declaration | None:
     if not isinstance(config, dict):
         raise MoeconvError(f"{KEY} in {files.show('config.json')} must be a JSON object. Mend it.")
     method = str(config.get("quant_method") or ("modelopt" if "quant_algo" in config else None)).lower()
+    if method == PACKED_METHOD:
+        raise MoeconvError(f"{files.label} is packed for a kernel. Run `moeconv unpack` on it first.")
     for dialect in DIALECTS.values():
         if method in dialect.methods and (spellings := dialect.declared(config)):
             return Declaration(dialect, config, spellings)

@@ -13,6 +13,8 @@ from moeconv.plan.selection import list_units
 from moeconv.plan.targets import decode_rest, quantized_mlps
 from moeconv.plan.work import Experts, Linears, Work, planned_weight
 from moeconv.storage.checkpoint import CONFIG
+from moeconv.storage.output import json_bytes
+from moeconv.weights.mlps import StoredMlps
 from moeconv.weights.model import Model
 
 
@@ -20,7 +22,8 @@ def plan_dequantization(model: Model, max_shard_bytes: int) -> Plan:
     _require_quantized(model)
     dropped, warnings = kv_cache_scales(model)
     works = with_copies(model.checkpoint, decode_rest(model, []), dropped)
-    return assemble(model, works, {CONFIG: with_declaration(model.checkpoint.config, None)}, max_shard_bytes, warnings)
+    configs = {CONFIG: json_bytes(with_declaration(model.checkpoint.config, None))}
+    return assemble(model, works, configs, max_shard_bytes, warnings)
 
 
 def plan_conversion(model: Model, dialect: str | None, engine: str | None, max_shard_bytes: int) -> Plan:
@@ -48,7 +51,7 @@ def plan_conversion(model: Model, dialect: str | None, engine: str | None, max_s
         if unit.mlps and unit.group == "format":
             modules[spelling].append(unit.mlps.module)
             if unit.mlps.fused:
-                _require_splittable(model, unit.weights, unit.mlps.transposed, unit.mlps.intermediate)
+                require_splittable(model.stored(unit.mlps))
                 works.append(Experts(unit.layer, model.stored(unit.mlps), quantized_mlps(model, unit.mlps, spelling)))
     for weight in quantized:
         spelling = choice.spellings[weight.spelling.format]  # type: ignore[union-attr]
@@ -72,10 +75,12 @@ def _require_quantized(model: Model) -> None:
         raise MoeconvError(f"{model.checkpoint.files.label} holds no quantized weights. Use `moeconv quantize`.")
 
 
-def _require_splittable(model: Model, names: list[str], transposed: bool, intermediate: int) -> None:
-    weight = model.weights[names[0]]
-    block = weight.format.coding.block if weight.format else ()
-    if "input_scale" in weight.parts or (block and (intermediate % block[0] or (transposed and block[0] != block[1]))):
+def require_splittable(stored: StoredMlps) -> None:
+    """Refuse fused experts whose codes cannot be taken apart, or turned, without decoding them."""
+    mlps, weight = stored.mlps, stored.of("up")[0]
+    height, width = (weight.format and weight.format.coding.block) or (1, 1)
+    cuts_blocks = mlps.intermediate % height or (mlps.transposed and height != width)
+    if mlps.fused and (cuts_blocks or "input_scale" in weight.parts):
         raise MoeconvError(
             f"{weight.name} is fused in a way that cannot be split as it is. Use `moeconv quantize` instead."
         )

@@ -12,11 +12,11 @@ from moeconv.dialects.spelling import Spelling
 from moeconv.errors import listing
 from moeconv.plan.work import Copy, Work, writes
 from moeconv.storage.checkpoint import CONFIG, Checkpoint
+from moeconv.storage.output import json_bytes
 from moeconv.storage.shards import ShardPlan, plan_shards
 from moeconv.storage.side_files import side_files
 from moeconv.weights.model import Model
 
-Json = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Plan:
     model: Model
     works: list[Work]
     shards: ShardPlan
-    configs: dict[str, Json]  # by file name
+    configs: dict[str, bytes]  # by file name
     side_files: list[str]
     warnings: list[str]
     format: str = "bf16"
@@ -37,15 +37,19 @@ class Plan:
 
 
 def with_copies(checkpoint: Checkpoint, works: list[Work], dropped: Iterable[str] = ()) -> list[Work]:
-    """In the order of their names, so that the output does not depend on how the source was sharded."""
     taken = {tensor.name for work in works for tensor in work.reads()}.union(dropped)
     copies = [Copy(tensor) for name, tensor in checkpoint.tensors.items() if name not in taken]
-    return sorted([*works, *copies], key=lambda work: _natural(work.reads()[0].name))
+    return in_order([*works, *copies])
+
+
+def in_order(works: list[Work]) -> list[Work]:
+    """By name, so that the output does not depend on how the source was sharded."""
+    return sorted(works, key=lambda work: _natural(work.reads()[0].name))
 
 
 def declare(
     model: Model, works: list[Work], modules: dict[Spelling, list[str]], power_of_two: bool = False
-) -> dict[str, Json]:
+) -> dict[str, bytes]:
     """`config.json` and the dialect's own files, for an output that holds `modules` quantized."""
     dialect = DIALECTS[next(iter(modules)).dialect]
     quantized = {module for names in modules.values() for module in names}
@@ -58,11 +62,12 @@ def declare(
     skip = skip_list((tensor for work in works for tensor in writes(work)), also)
     contents = Contents(modules, skip, model.config.dtype, power_of_two)
     config = dialect.declare(contents)
-    return {CONFIG: with_declaration(model.checkpoint.config, config), **dialect.extra_files(config, contents)}
+    files = {CONFIG: with_declaration(model.checkpoint.config, config), **dialect.extra_files(config, contents)}
+    return {name: json_bytes(value) for name, value in files.items()}
 
 
 def assemble(
-    model: Model, works: list[Work], configs: dict[str, Json], max_shard_bytes: int, warnings: list[str], **rest: Any
+    model: Model, works: list[Work], configs: dict[str, bytes], max_shard_bytes: int, warnings: list[str], **rest: Any
 ) -> Plan:
     copied, outside = side_files(model.checkpoint)
     warnings = [*model.notices(), *warnings]

@@ -2,19 +2,37 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Protocol
+
+import torch
 
 from moeconv.dialects.registry import DIALECTS
 from moeconv.dialects.spelling import Spelling
 from moeconv.dialects.stored import StoredWeight
 from moeconv.experts import ExpertWeights
-from moeconv.families.structure import Layer
+from moeconv.families.structure import Layer, Mlps
 from moeconv.numerics.formats import Format
 from moeconv.numerics.tensor import Matrices
 from moeconv.storage.header import TensorInfo
 from moeconv.storage.shards import Bundle
 from moeconv.weights.matrices import Piece, Placed
-from moeconv.weights.mlps import StoredMlps
+from moeconv.weights.packed import PackedMlps
+
+
+class ExpertSource(Protocol):
+    @property
+    def mlps(self) -> Mlps: ...
+
+    @property
+    def format(self) -> Format | None: ...
+
+    @property
+    def has_input_scales(self) -> bool: ...
+
+    def tensors(self) -> list[TensorInfo]: ...
+
+    def load(self, folder: Path, chosen: range, device: torch.device) -> ExpertWeights[Matrices]: ...
 
 
 class ExpertTarget(Protocol):
@@ -43,6 +61,20 @@ class Copy:
 
 
 @dataclass(frozen=True)
+class Stack:
+    """Small tensors, copied into one."""
+
+    sources: tuple[TensorInfo, ...]
+    target: TensorInfo
+
+    def reads(self) -> list[TensorInfo]:
+        return list(self.sources)
+
+    def bundles(self) -> list[Bundle]:
+        return [[[self.target]]]
+
+
+@dataclass(frozen=True)
 class Linears:
     """Matrices that are quantized together, since an engine fuses them; or one that is renamed or decoded."""
 
@@ -59,8 +91,14 @@ class Linears:
 @dataclass(frozen=True)
 class Experts:
     layer: Layer
-    source: StoredMlps
+    source: ExpertSource
     target: ExpertTarget
+
+    @property
+    def needs_kernel(self) -> bool:
+        """Whether a fused kernel should check the result."""
+        for_kernel = self.target.format is not None or isinstance(self.target, PackedMlps)
+        return for_kernel and self.source.mlps.role == "routed"
 
     def reads(self) -> list[TensorInfo]:
         return self.source.tensors()
@@ -69,7 +107,7 @@ class Experts:
         return self.target.bundles()
 
 
-Work = Copy | Linears | Experts
+Work = Copy | Stack | Linears | Experts
 
 
 def writes(work: Work) -> list[TensorInfo]:

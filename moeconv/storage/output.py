@@ -104,7 +104,7 @@ class Output:
     def _publish(self) -> None:
         replaced = self.check()
         names = sorted((path.name for path in self.stage.iterdir()), key=lambda name: (name == CONFIG, name == INDEX))
-        write_json(self.stage / _MOVING, {"files": replaced + names})
+        (self.stage / _MOVING).write_bytes(json_bytes({"files": replaced + names}))
         for path in self.stage.rglob("*"):
             _sync(path)
         _remove([self.folder / name for name in replaced])
@@ -122,8 +122,8 @@ class Output:
             return set()
 
 
-def write_json(path: Path, value: Any) -> None:
-    path.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
+def json_bytes(value: Any) -> bytes:
+    return json.dumps(value, indent=2).encode() + b"\n"
 
 
 def _remove(paths: list[Path]) -> None:

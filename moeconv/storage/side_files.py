@@ -6,6 +6,7 @@ from pathlib import PurePosixPath
 from moeconv.storage.checkpoint import CONFIG, Checkpoint
 from moeconv.storage.files import LFS_POINTER, refuse_lfs_pointer
 
+UNPACK_RECORD = "moeconv-unpack.json"
 _WEIGHTS = re.compile(r"\.(safetensors|bin|pt|pth|ckpt|pkl|gguf|h5|msgpack|onnx|npz)(\.index\.json)?$", re.I)
 # These describe the source's weights, and would contradict the new ones.
 _STALE = {
@@ -16,6 +17,7 @@ _STALE = {
     "recipe.yaml",
     "params.json",  # makes the engines look for Mistral's consolidated weights
     "moeconv-report.json",
+    UNPACK_RECORD,
 }
 
 

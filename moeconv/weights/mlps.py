@@ -1,6 +1,6 @@
 """A layer's experts as a checkpoint stores them, or will."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -43,6 +43,16 @@ class StoredMlps:
     @property
     def has_input_scales(self) -> bool:
         return all("input_scale" in weight.parts for stack in self.stacks for weight in self.of(stack))
+
+    @property
+    def has_biases(self) -> bool:
+        return bool(self.mlps.fused and self._fused.biases)
+
+    def with_parts(self, wanted: Callable[[str], bool]) -> "StoredMlps":
+        """For writing only some parts of each weight."""
+        weights = (weight for stack in self.stacks for weight in self.of(stack))
+        fewer = (replace(each, parts={part: each.parts[part] for part in each.parts if wanted(part)}) for each in weights)
+        return replace(self, weights={weight.name: weight for weight in fewer})
 
     def tensors(self) -> list[TensorInfo]:
         """Biases are not among them: they are read, but never changed."""

@@ -73,9 +73,9 @@ class Model:
         return notices
 
 
-def survey(checkpoint: Checkpoint, family_file: Path | None = None) -> Model:
+def survey(checkpoint: Checkpoint, family: Family | Path | None = None) -> Model:
     config = ModelConfig(checkpoint.config)
-    family = family_of(config, family_file)
+    family = family if isinstance(family, Family) else family_of(config, family)
     declaration = read_declaration(checkpoint)
     weights = group_weights(checkpoint.tensors, declaration)
     layers = find_layers(family, config, {name: weight.shape for name, weight in weights.items()})

@@ -1,0 +1,1 @@
+"""The checks that quantized weights pass before they are written."""

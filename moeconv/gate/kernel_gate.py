@@ -1,0 +1,93 @@
+"""Finds a kernel that runs here for each kind of layer, and keeps the record of what ran."""
+
+from collections import Counter
+from typing import Any
+
+import torch
+
+from moeconv.errors import GateError, MoeconvError
+from moeconv.experts import Activation, ExpertWeights
+from moeconv.gate.fused import check_kernel
+from moeconv.kernels.choice import KernelChoice, KernelLimit, arch_of
+from moeconv.kernels.kernel import Kernel
+from moeconv.kernels.layer import caller, unavailable
+from moeconv.numerics.formats import Format
+from moeconv.numerics.tensor import Matrices, QuantizedTensor
+from moeconv.progress import Progress
+
+VALIDATIONS = ("auto", "kernel", "weights")
+Kind = tuple[Format | None, Activation, bool]  # the last says whether there are biases
+
+
+class KernelGate:
+    def __init__(self, validate: str, device: torch.device, choice: KernelChoice, progress: Progress) -> None:
+        self._validate, self._device, self._progress = validate, device, progress
+        self._choice = KernelChoice(choice.kernel, choice.arch or arch_of(device))
+        self._candidates: dict[Kind, list[Kernel]] = {}
+        self._runners: dict[Any, Any] = {}
+        self._checked: Counter[Kernel] = Counter()
+        self._worst: dict[Kernel, float] = {}
+        self._reasons: list[str] = []
+
+    def prepare(self, kind: Kind) -> None:
+        """Before any work, so that `--validate kernel` refuses at once."""
+        if kind in self._candidates:
+            return
+        self._candidates[kind] = []
+        if self._validate == "weights":
+            return self._go_without("--validate weights was given")
+        try:
+            fitting = self._choice.fitting(*kind)
+        except KernelLimit as limit:
+            return self._go_without(str(limit))
+        self._candidates[kind] = [kernel for kernel in fitting if not unavailable(kernel, self._device)]
+        if not self._candidates[kind]:
+            asked = self._choice.kernel and self._choice.arch
+            which = f"layout checked, kernel not run: for {fitting[0].label}, " if asked else ""
+            self._go_without(f"{which}{unavailable(fitting[0], self._device)}")
+
+    def check(self, experts: ExpertWeights[Matrices], module: str, first: int) -> float | None:
+        """The worst expert's error, or None if no kernel ran."""
+        fmt = experts.up.format if isinstance(experts.up, QuantizedTensor) else None
+        self.prepare(kind := (fmt, experts.activation, experts.down_bias is not None))
+        candidates = self._candidates[kind]
+        while candidates:
+            kernel = candidates[0]
+            try:
+                if not self._checked[kernel] and (warning := caller(kernel).first_call(kernel, self._choice.arch or 0)):
+                    self._progress.notice(warning)
+                worst = float(check_kernel(kernel, experts, module, first, self._runners).max())
+            except (GateError, torch.OutOfMemoryError):
+                raise
+            except Exception as error:  # no compiler, or a shape that it refuses: the kernel's limit, not a fault
+                cause = f"kernel {kernel.label} could not run ({(str(error).strip() or repr(error)).splitlines()[0]})"
+                if self._checked[kernel]:
+                    raise MoeconvError(f"{module}: {cause}, though it had before. Check the GPU, then retry.") from error
+                candidates.pop(0)
+                if candidates:
+                    self._progress.notice(f"The {cause}. Trying {candidates[0].id}.")
+                else:
+                    self._go_without(f"the {cause}. `moeconv kernels` shows what it needs")
+            else:
+                self._checked[kernel] += experts.count
+                self._worst[kernel] = max(worst, self._worst.get(kernel, 0.0))
+                return worst
+        return None
+
+    def outcomes(self) -> list[tuple[bool, str]]:
+        """Whether a kernel ran, and the particulars."""
+        ran = [
+            f"{kernel.label} on {torch.cuda.get_device_name(self._device) if self._device.type == 'cuda' else 'CPU'}: "
+            f"{self._checked[kernel]:,} experts, worst error {worst:.4f}, limit {kernel.tolerance}"
+            for kernel, worst in self._worst.items()
+        ]
+        return [(True, detail) for detail in ran] + [(False, reason) for reason in self._reasons]
+
+    def _go_without(self, reason: str) -> None:
+        reason = reason.strip().rstrip(".")
+        if self._validate == "kernel":
+            raise MoeconvError(f"--validate kernel needs a fused kernel, and none can run: {reason}.")
+        if reason not in self._reasons:
+            self._reasons.append(reason)
+            if self._validate == "auto":
+                self._progress.notice(f"No fused kernel will check these weights: {reason}.")

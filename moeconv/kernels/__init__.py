@@ -1,0 +1,1 @@
+"""FlashInfer's kernels: each one's layout, limits and call."""

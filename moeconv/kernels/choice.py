@@ -1,0 +1,61 @@
+"""Finds the kernels that can take a layer."""
+
+from dataclasses import dataclass
+
+import torch
+
+from moeconv import schema
+from moeconv.errors import MoeconvError
+from moeconv.experts import Activation
+from moeconv.kernels.kernel import Kernel
+from moeconv.kernels.table import ARCHS, BACKENDS, KERNELS
+from moeconv.numerics.formats import Format
+
+
+class KernelLimit(MoeconvError):
+    """No kernel takes this layer here. It says nothing against the checkpoint."""
+
+
+@dataclass(frozen=True)
+class KernelChoice:
+    """What the user asked for. None leaves it open."""
+
+    kernel: str | None = None  # a back end, or one kernel's id
+    arch: int | None = None
+
+    @classmethod
+    def parse(cls, kernel: str | None, arch: str | int | None) -> "KernelChoice":
+        name = kernel and schema.choose(kernel, [*BACKENDS, *KERNELS], "The kernel")
+        return cls(name, None if arch is None else parse_arch(arch))
+
+    def fitting(self, fmt: Format | None, activation: Activation, biases: bool) -> list[Kernel]:
+        """The preferred one first. Raises `KernelLimit` if there is none."""
+        takers = [each for each in KERNELS.values() if each.takes(fmt)]
+        here = [each for each in takers if self.arch in (None, *each.archs)]
+        asked = [each for each in here if self.kernel in (None, each.backend, each.id)]
+        if found := [each for each in asked if not each.limit(activation, biases)]:
+            return found
+        what = f"{fmt.name if fmt else 'bf16'} experts{f' on sm{self.arch}' if self.arch else ''}"
+        limits = "; ".join(str(each.limit(activation, biases)) for each in asked)
+        able = [each for each in takers if not each.limit(activation, biases)]
+        others = dict.fromkeys(f"--kernel {each.backend} --arch sm{_nearest(each, self.arch)}" for each in able)
+        raise KernelLimit(
+            f"No {f'{self.kernel} ' if self.kernel else ''}kernel takes these {what}{f': {limits}' if limits else ''}. "
+            f"That is a limit of the kernels, not a fault of the checkpoint. {'Use ' + ' or '.join(others) + '.' if others else ''}"
+        )
+
+
+def parse_arch(arch: str | int) -> int:
+    typed = str(arch).strip().lower().replace("_", "").removeprefix("sm").removesuffix("a")
+    return int(schema.choose(f"sm{typed}", [f"sm{each}" for each in ARCHS], "The architecture")[2:])
+
+
+def arch_of(device: torch.device) -> int | None:
+    if device.type != "cuda":
+        return None
+    major, minor = torch.cuda.get_device_capability(device)
+    return 10 * major + minor
+
+
+def _nearest(kernel: Kernel, arch: int | None) -> int:
+    return min(kernel.archs, key=lambda each: abs(each - (arch or 90)))

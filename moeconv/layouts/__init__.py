@@ -1,0 +1,1 @@
+"""The invertible steps that turn canonical weights into a kernel's bytes."""

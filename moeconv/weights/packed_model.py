@@ -1,0 +1,124 @@
+"""A packed checkpoint's declaration, and the record from which its original is restored."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from moeconv import schema
+from moeconv.dialects.modelopt import QUANT_FILE
+from moeconv.dialects.registry import KEY, PACKED_METHOD
+from moeconv.errors import MoeconvError
+from moeconv.families.family import STANDARD, Family
+from moeconv.kernels.table import KERNELS
+from moeconv.storage.checkpoint import CONFIG, Checkpoint
+from moeconv.storage.files import Files, parse_json
+from moeconv.storage.header import ITEM_BYTES, TensorInfo
+from moeconv.storage.side_files import UNPACK_RECORD
+from moeconv.weights.model import Model, survey
+from moeconv.weights.packed import PackedMlps
+
+PACKED_VERSION = 1
+CONFIG_FILES = (CONFIG, QUANT_FILE)
+
+
+def layer_entry(packed: PackedMlps) -> dict[str, Any]:
+    packing = packed.packing
+    return {
+        "kernel": packed.kernel.id,
+        "format": packed.format.name if packed.format else "bf16",
+        "experts": packed.mlps.count,
+        "activation": packing.activation.kind,
+        "sizes": asdict(packing.sizes),
+        "steps": packing.layout.describe(packing.activation.gated),
+    }
+
+
+def packed_declaration(layers: list[PackedMlps], arch: int) -> dict[str, Any]:
+    """The engines refuse this method, as they must: they would repack these bytes and answer nonsense."""
+    entries = {packed.mlps.module: layer_entry(packed) for packed in layers}
+    return {"quant_method": PACKED_METHOD, "version": PACKED_VERSION, "arch": f"sm{arch}", "layers": entries}
+
+
+def unpack_record(layers: list[PackedMlps], family: Family, files: dict[str, bytes]) -> dict[str, Any]:
+    tensors = (tensor for packed in layers for tensor in packed.canonical.tensors())
+    return {
+        "version": PACKED_VERSION,
+        "family": asdict(family, dict_factory=lambda items: {key: value for key, value in items if value is not None}),
+        "files": {name: data.decode("latin-1") for name, data in files.items()},  # one character per byte
+        "tensors": {tensor.name: f"{tensor.dtype} {' '.join(map(str, tensor.shape))}".strip() for tensor in tensors},
+    }
+
+
+@dataclass(frozen=True)
+class PackedModel:
+    checkpoint: Checkpoint
+    original: Model  # its expert codes and block scales have names and shapes, but lie nowhere
+    layers: dict[str, PackedMlps]  # by module
+    files: dict[str, bytes]  # the original's configs
+
+
+def is_packed(checkpoint: Checkpoint) -> bool:
+    declaration = checkpoint.config.get(KEY)
+    return isinstance(declaration, dict) and declaration.get("quant_method") == PACKED_METHOD
+
+
+def open_packed(checkpoint: Checkpoint) -> PackedModel:
+    files = checkpoint.files
+    if not is_packed(checkpoint):
+        raise MoeconvError(f"{files.label} is not packed. Give the output of `moeconv pack`.")
+    declaration = checkpoint.config[KEY]
+    if (version := declaration.get("version")) != PACKED_VERSION:
+        raise MoeconvError(f"{files.label} is packed in version {version!r}; this moeconv reads {PACKED_VERSION}. Upgrade it.")
+    if UNPACK_RECORD not in files.sizes:
+        raise MoeconvError(f"{files.show(UNPACK_RECORD)} is absent. Copy the packed folder whole, or pack it again.")
+    try:
+        return _restore(checkpoint, declaration["layers"], files.read_json(UNPACK_RECORD))
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise MoeconvError(
+            f"{files.show(UNPACK_RECORD)} or the {KEY} beside it is damaged, at {error}. Pack the model again."
+        ) from error
+
+
+class _OriginalFiles(Files):
+    """The packed folder, with the original's configs in place of its own."""
+
+    def __init__(self, packed: Files, configs: dict[str, bytes]) -> None:
+        vars(self).update(vars(packed))
+        self._packed, self._configs = packed, configs
+        self.sizes = packed.sizes | {name: len(data) for name, data in configs.items()}
+
+    def read(self, name: str, offset: int, count: int) -> bytes:
+        if name in self._configs:
+            return self._configs[name][offset : offset + count]
+        return self._packed.read(name, offset, count)
+
+    def fetch(self, names: list[str]) -> None:
+        self._packed.fetch([name for name in names if name not in self._configs])
+
+
+def _restore(checkpoint: Checkpoint, entries: dict[str, Any], record: dict[str, Any]) -> PackedModel:
+    configs = {name: record["files"][name].encode("latin-1") for name in CONFIG_FILES if name in record["files"]}
+    tensors = {name: _tensor(name, *text.split()) for name, text in record["tensors"].items()}
+    ours = tuple(f"{module}.{start}" for module in entries for start in ("fc1_", "fc2_", "original_"))
+    tensors |= {name: tensor for name, tensor in checkpoint.tensors.items() if not name.startswith(ours)}
+    where = checkpoint.files.show(UNPACK_RECORD)
+    family = schema.build(Family, record["family"], f"{where}: family.")
+    files = _OriginalFiles(checkpoint.files, configs)
+    original = Checkpoint(files, parse_json(configs[CONFIG], where), checkpoint.shards, tensors)
+    model = survey(original, STANDARD if family == STANDARD else family)
+
+    layers = {}
+    for _, mlps in model.routed:
+        entry = entries[mlps.module]
+        layers[mlps.module] = packed = PackedMlps(model.stored(mlps), KERNELS[entry["kernel"]]).stored_in(checkpoint.tensors)
+        if entry != layer_entry(packed):
+            raise MoeconvError(
+                f"{checkpoint.files.show(CONFIG)} gives {mlps.module} other steps or sizes than the kernel "
+                f"{packed.kernel.id} has for it. Restore that file, or pack the model again."
+            )
+    return PackedModel(checkpoint, model, layers, configs)
+
+
+def _tensor(name: str, dtype: str, *shape: str) -> TensorInfo:
+    if dtype not in ITEM_BYTES or not all(size.isdecimal() for size in shape):
+        raise ValueError(name)
+    return TensorInfo(name, dtype, tuple(map(int, shape)))
