@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Generic, Literal, TypeVar, cast
+from typing import Any, Generic, Literal, TypeVar, cast
 
 from torch import Tensor
 
@@ -63,7 +63,7 @@ class ExpertWeights(Generic[M]):
 
     def map_tensors(self, change: Callable[[Tensor], Tensor]) -> "ExpertWeights[M]":
         """The same change to every tensor, such as a move to a device or a choice of experts."""
-        changed = {
+        changed: dict[str, Any] = {
             name: value.map(change) if isinstance(value, QuantizedTensor) else change(value)
             for name, value in vars(self).items()
             if isinstance(value, Matrices)

@@ -79,7 +79,7 @@ def _read(path: Path, origin: str) -> Recipe:
         for at, each in enumerate(recipe.overrides)
     )
     values = {key: _spelled(key, value, f"{origin}: {key}") for key, value in vars(recipe).items() if value is not None}
-    return replace(recipe, **values | {"overrides": overrides})
+    return replace(replace(recipe, **values), overrides=overrides)
 
 
 def _spelled(key: str, value: Any, what: str) -> Any:

@@ -48,7 +48,7 @@ class StoredWeight:
 
 
 def group_weights(tensors: Mapping[str, TensorInfo], declaration: Declaration | None) -> dict[str, StoredWeight]:
-    weights, used = {}, set()
+    weights, used = {}, set[str]()
     for tensor in tensors.values():
         if declaration and len(tensor.shape) >= 2 and tensor.dtype in ("F8_E4M3", "U8", "I8"):
             fits = [found for each in declaration.spellings if (found := _match(each, tensor, tensors))]

@@ -40,6 +40,10 @@ class ModelConfig:
         return self.count("num_experts", "num_local_experts", "n_routed_experts", most=MAX_EXPERTS)
 
     @property
+    def top_k(self) -> int:
+        return self.count("num_experts_per_tok", "experts_per_token") or 1
+
+    @property
     def layers(self) -> int | None:
         return self.count("num_hidden_layers", most=MAX_LAYERS)
 

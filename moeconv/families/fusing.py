@@ -1,6 +1,7 @@
 """Between a family's fused tensors and gate and up as separate stacks."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -44,3 +45,18 @@ def transpose(matrices: Matrices) -> Matrices:
     """Matrices whose blocks are not square are decoded."""
     turned = matrices.transposed() if isinstance(matrices, QuantizedTensor) else None
     return dense(matrices).mT.contiguous() if turned is None else turned
+
+
+def concatenate(stacks: list[Matrices]) -> Matrices:
+    """Several stacks' experts in one."""
+    first = stacks[0]
+    if len(stacks) == 1:
+        return first
+    if not isinstance(first, QuantizedTensor):
+        return torch.cat([dense(stack) for stack in stacks])
+    parts: dict[str, Any] = {
+        name: torch.cat([getattr(stack, name) for stack in stacks])
+        for name, part in vars(first).items()
+        if isinstance(part, Tensor)
+    }
+    return replace(first, **parts)

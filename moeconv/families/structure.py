@@ -112,7 +112,9 @@ def _layer(family: Family, config: ModelConfig, name: str, index: int, shapes: S
 def _routed(family: Family, config: ModelConfig, block: str, shapes: Shapes) -> Mlps | None:
     module, router = f"{block}.experts", shapes.get(f"{block}.{family.router}.weight")
     fused = family.fused and (f"{block}.{family.fused.gate_up}", f"{block}.{family.fused.down}")
-    numbered = re.compile(rf"{re.escape(module)}\.(\d{{1,9}})\.({'|'.join(map(re.escape, family.projections.values()))})\.")
+    numbered = re.compile(
+        rf"{re.escape(module)}\.(\d{{1,9}})\.({'|'.join(map(re.escape, family.projections.values()))})\."
+    )
     indices = [int(match[1]) for name in shapes if (match := numbered.match(name))]
     is_fused = bool(fused and any(name in shapes for name in fused))
     if not is_fused and not indices:

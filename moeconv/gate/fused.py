@@ -72,7 +72,7 @@ def diagnose(kernel: Kernel, experts: ExpertWeights[Matrices], probes: Probes, o
     actual = output.reshape(probes.expected.shape)[chosen].float()
     if not actual.any():
         return "Its output is all zeros: the kernel sees a dead expert, or scales of zero."
-    candidates = {}
+    candidates: dict[float, str] = {}
     for name, seen in misreadings(experts.map_tensors(lambda tensor: tensor[chosen]), kernel.layout):
         error = float(one.errors(actual, expert_outputs(seen.map(dense), one.tokens)))
         candidates[error] = candidates.get(error, name)

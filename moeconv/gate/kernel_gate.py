@@ -62,7 +62,9 @@ class KernelGate:
             except Exception as error:  # no compiler, or a shape that it refuses: the kernel's limit, not a fault
                 cause = f"kernel {kernel.label} could not run ({(str(error).strip() or repr(error)).splitlines()[0]})"
                 if self._checked[kernel]:
-                    raise MoeconvError(f"{module}: {cause}, though it had before. Check the GPU, then retry.") from error
+                    raise MoeconvError(
+                        f"{module}: {cause}, though it had before. Check the GPU, then retry."
+                    ) from error
                 candidates.pop(0)
                 if candidates:
                     self._progress.notice(f"The {cause}. Trying {candidates[0].id}.")

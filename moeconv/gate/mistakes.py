@@ -28,7 +28,9 @@ def swizzle_scales(stack: QuantizedTensor, undo: bool = False) -> QuantizedTenso
     scales = stack.block_scales
     if scales is None or scales.itemsize != 1 or scales.shape[1] % 128 or scales.shape[2] % 4:
         return None
-    return replace(stack, block_scales=undo_steps(SWIZZLE, scales, scales.shape) if undo else apply_steps(SWIZZLE, scales))
+    return replace(
+        stack, block_scales=undo_steps(SWIZZLE, scales, scales.shape) if undo else apply_steps(SWIZZLE, scales)
+    )
 
 
 def exchange_halves(experts: Experts) -> Experts | None:
@@ -78,6 +80,7 @@ def _variants(layout: Layout) -> Iterator[tuple[str, str, Layout]]:
     for step in dict.fromkeys((*layout.weights, *layout.scales)):
         if step not in SWIZZLE:
             rest: dict[str, Any] = {
-                part: tuple(each for each in getattr(layout, part) if each is not step) for part in ("weights", "scales")
+                part: tuple(each for each in getattr(layout, part) if each is not step)
+                for part in ("weights", "scales")
             }
             yield f"the step {step.name} is missing", f"the step {step.name} is one too many", replace(layout, **rest)

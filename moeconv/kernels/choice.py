@@ -39,9 +39,11 @@ class KernelChoice:
         limits = "; ".join(str(each.limit(activation, biases)) for each in asked)
         able = [each for each in takers if not each.limit(activation, biases)]
         others = dict.fromkeys(f"--kernel {each.backend} --arch sm{_nearest(each, self.arch)}" for each in able)
+        subject = f"No {self.kernel} kernel" if self.kernel else "No kernel"
+        remedy = f" Use {' or '.join(others)}." if others else ""
         raise KernelLimit(
-            f"No {f'{self.kernel} ' if self.kernel else ''}kernel takes these {what}{f': {limits}' if limits else ''}. "
-            f"That is a limit of the kernels, not a fault of the checkpoint. {'Use ' + ' or '.join(others) + '.' if others else ''}"
+            f"{subject} takes these {what}{limits and ': '}{limits}. "
+            f"That is a limit of the kernels, not a fault of the checkpoint.{remedy}"
         )
 
 

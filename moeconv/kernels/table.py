@@ -40,7 +40,9 @@ def _cutlass(
     )  # fmt: skip
 
 
-def _cutile(name: str, weights: str | None, inputs: Inputs, archs: tuple[int, ...], config: str, **steps: Any) -> Kernel:
+def _cutile(
+    name: str, weights: str | None, inputs: Inputs, archs: tuple[int, ...], config: str, **steps: Any
+) -> Kernel:
     multiple = 64 if weights == "nvfp4" else 32
     layout = Layout("gate", steps.get("steps", ()), steps.get("scales", ()), multiple, multiple)
     return Kernel(name, "cutile", weights, inputs, archs, layout, _TOLERANCES[inputs], options={"config": config})
@@ -69,7 +71,9 @@ KERNELS = {
     for kernel in (
         _cutlass("C1", None, "bf16", ARCHS, Layout("up", (), (), 8, 8)),
         _cutlass("C2", "fp8", "fp8", ARCHS, Layout("up", (), (), 16, 16)),
-        _cutlass("C3", "fp8-block", "fp8-block", (90,), Layout("up", (), (), 128, 128), use_deepseek_fp8_block_scale=True),
+        _cutlass(
+            "C3", "fp8-block", "fp8-block", (90,), Layout("up", (), (), 128, 128), use_deepseek_fp8_block_scale=True
+        ),
         _cutile("U1", None, "bf16", (89, 90, *SM12X), "CuTileBf16Config", steps=(TRANSPOSE,)),
         _cutile("U2", "fp8", "bf16", (89, 90, *SM12X), "CuTileFp8PerTensorBf16Config"),
         _cutile("U2-fp8", "fp8", "fp8", (90, *SM12X), "CuTileFp8PerTensorConfig"),
@@ -82,20 +86,33 @@ KERNELS = {
         _cutile("U6-nvfp4", "nvfp4", "nvfp4", SM12X, "CuTileNvfp4Config", scales=SWIZZLE),
         _cutile("U6-mxfp4-mxfp8", "mxfp4", "mxfp8", SM12X, "CuTileMxfp4Mxfp8Config", scales=SWIZZLE),
         _cutile("U6-mxfp4", "mxfp4", "mxfp4", SM12X, "CuTileMxfp4Config", scales=SWIZZLE),
-        _cutlass("C4", "mxfp4", "bf16", (90,), Layout("up", MIX_SM90, (FOLD_SM90,), 128, 128), use_w4_group_scaling=True),
-        _trtllm("T1", None, "bf16", Layout("up", (*_ROWS, BLOCK_MAJOR_K), (), 64, 128), "bf16", use_shuffled_weight=True, weight_layout=2),
+        _cutlass(
+            "C4", "mxfp4", "bf16", (90,), Layout("up", MIX_SM90, (FOLD_SM90,), 128, 128), use_w4_group_scaling=True
+        ),
+        _trtllm(
+            "T1",
+            None,
+            "bf16",
+            Layout("up", (*_ROWS, BLOCK_MAJOR_K), (), 64, 128),
+            "bf16",
+            use_shuffled_weight=True,
+            weight_layout=2,
+        ),
         _trtllm_fp8_block("T2"),
         _trtllm_fp8_block("T2-shuffled", SHUFFLE_16),
         _trtllm_fp8_block("T2-blocked", SHUFFLE_16, BLOCK_MAJOR_K),
         _trtllm("T3", "mxfp8", "mxfp8", _SHUFFLED, "fp8_block_scale", use_shuffled_weight=True, weight_layout=0),
-        replace(_trtllm("T4", "fp8", "fp8", Layout("up", _ROWS, (), 128, 128), "fp8_per_tensor_scale"), activations=("swiglu", "relu2")),
+        replace(
+            _trtllm("T4", "fp8", "fp8", Layout("up", _ROWS, (), 128, 128), "fp8_per_tensor_scale"),
+            activations=("swiglu", "relu2"),
+        ),
         _trtllm("T5", "nvfp4", "nvfp4", _SHUFFLED, "fp4_block_scale"),
         _trtllm("T6", "mxfp4", "mxfp8", _SHUFFLED, "fp4_block_scale"),
         _cutlass("C5", "nvfp4", "nvfp4", _BLACKWELL, Layout("up", (), SWIZZLE, 64, 32, ungated_multiple=128)),
         _cutlass("C6", "mxfp4", "mxfp8", _BLACKWELL, _SWIZZLED, use_mxfp8_act_scaling=True),
         _cutlass("C7", "mxfp8", "mxfp8", SM10X, _SWIZZLED, use_mxfp8_act_scaling=True),
     )
-}  # fmt: skip
+}
 BACKENDS = ("cutlass", "trtllm", "cutile")
 
 # `mm_mxfp8`. Its weight is laid out as an FC2 is: the hidden size counts rows, and the intermediate one columns.

@@ -49,7 +49,9 @@ class Packing:
         for matrix, input_scale in zip(MATRICES, (experts.input_scale, experts.down_input_scale), strict=True):
             packed |= self.pack_weights(matrix, experts.projections)
             if experts.down_bias is not None:
-                packed |= self.pack_biases(matrix, {name: vars(experts)[f"{name}_bias"] for name in experts.projections})
+                packed |= self.pack_biases(
+                    matrix, {name: vars(experts)[f"{name}_bias"] for name in experts.projections}
+                )
             if input_scale is not None:
                 packed[f"{matrix}_input_scale"] = input_scale
         return packed
@@ -77,8 +79,8 @@ class Packing:
             for name, codes in weights.items():
                 fields[name] = QuantizedTensor(self.format, codes, scales.get(name), outer) if self.format else codes
             fields |= {f"{name}_bias": bias[..., 0] for name, bias in biases.items()}
-        scalars = {"input_scale": packed.get("fc1_input_scale"), "down_input_scale": packed.get("fc2_input_scale")}
-        return ExpertWeights(activation=self.activation, **fields | scalars)
+        fields |= {"input_scale": packed.get("fc1_input_scale"), "down_input_scale": packed.get("fc2_input_scale")}
+        return ExpertWeights(activation=self.activation, **fields)
 
     def outline(self, count: int, biases: bool, input_scales: bool) -> Packed:
         """What `pack` returns, as tensors without data."""
@@ -92,9 +94,14 @@ class Packing:
             stack: Matrices = empty(matrix, "weight", torch.bfloat16)
             if fmt := self.format:
                 codes, kind = empty(matrix, "weight", CODE_DTYPES[fmt.coding.element_type]), fmt.coding.scale_type
-                stack = QuantizedTensor(fmt, codes, empty(matrix, "scale", SCALE_DTYPES[kind]) if kind else None, scalar)
+                stack = QuantizedTensor(
+                    fmt, codes, empty(matrix, "scale", SCALE_DTYPES[kind]) if kind else None, scalar
+                )
             for name in self.halves(matrix):
-                fields |= {name: stack, f"{name}_bias": empty(matrix, "bias", torch.float32)[..., 0] if biases else None}
+                fields |= {
+                    name: stack,
+                    f"{name}_bias": empty(matrix, "bias", torch.float32)[..., 0] if biases else None,
+                }
         fields |= dict.fromkeys(("input_scale", "down_input_scale"), scalar if input_scales else None)
         return self.pack(ExpertWeights(activation=self.activation, **fields))
 

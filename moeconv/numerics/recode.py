@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -74,7 +75,7 @@ def _power_of_two(exponent: Tensor) -> Tensor:
 
 
 def _choose(keep: Tensor, kept: QuantizedTensor, rounded: QuantizedTensor) -> QuantizedTensor:
-    parts = {}
+    parts: dict[str, Any] = {}
     for name in ("codes", "block_scales", "global_scale"):
         if (old := getattr(kept, name)) is not None:
             old_bytes, new_bytes = (

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from itertools import product
 from operator import itemgetter
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -115,11 +115,13 @@ class QuantizedTensor:
     def map(self, change: Callable[[Tensor], Tensor]) -> "QuantizedTensor":
         """The same change to every part, such as a move to a device or a choice of experts."""
         parts = {name: getattr(self, name) for name in ("codes", "block_scales", "global_scale")}
-        return replace(self, **{name: change(part) for name, part in parts.items() if part is not None})
+        changed: dict[str, Any] = {name: change(part) for name, part in parts.items() if part is not None}
+        return replace(self, **changed)
 
 
 Matrices = Tensor | QuantizedTensor
 
 
-def dense(matrices: Matrices) -> Tensor:
-    return matrices.decode() if isinstance(matrices, QuantizedTensor) else matrices
+def dense(matrices: Matrices, dtype: torch.dtype = torch.float32) -> Tensor:
+    """Decoded to `dtype` if quantized, and otherwise as they are."""
+    return matrices.decode(dtype) if isinstance(matrices, QuantizedTensor) else matrices

@@ -45,7 +45,9 @@ def down_input_bound(experts: ExpertWeights[Tensor], bound: InputBound) -> float
     weight = bound.gain.square().to(experts.up.device)
     step = max(_CPU_PIECE // experts.up[0].numel(), 1) if weight.is_cpu else experts.count
     peaks = []
-    for gate, up in zip((experts.up if experts.gate is None else experts.gate).split(step), experts.up.split(step), strict=True):
+    for gate, up in zip(
+        (experts.up if experts.gate is None else experts.gate).split(step), experts.up.split(step), strict=True
+    ):
         a, b = gate.float(), up.float()
         lengths = (a.square() @ weight).sqrt() * (b.square() @ weight).sqrt()
         peaks.append((lengths + ((a * b) @ weight).abs()).max() / 2)

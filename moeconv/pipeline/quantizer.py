@@ -41,9 +41,7 @@ class Quantizer:
         return result
 
 
-def choose_quantizer(
-    device: torch.device, backend: str | None, rounding: str | None, power_of_two: bool
-) -> Quantizer:
+def choose_quantizer(device: torch.device, backend: str | None, rounding: str | None, power_of_two: bool) -> Quantizer:
     name = schema.choose(backend, BACKENDS, "The back end") if backend else FASTEST[device.type]
     loaded = load_backend(name)
     if device.type not in loaded.DEVICES:
@@ -65,5 +63,7 @@ def choose_device(name: str | torch.device | None, backend: str | None = None) -
     if kind == "cpu":
         return torch.device("cpu")
     if int(index or 0) >= torch.cuda.device_count():
-        raise MoeconvError(f"The device {text} is not here: torch sees {torch.cuda.device_count()} GPUs. Use --device cpu.")
+        raise MoeconvError(
+            f"The device {text} is not here: torch sees {torch.cuda.device_count()} GPUs. Use --device cpu."
+        )
     return torch.device("cuda", int(index) if index else torch.cuda.current_device())

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -24,7 +25,7 @@ from moeconv.storage.tensors import CPU, copy_tensor, read_stack, write_stack
 from moeconv.weights.matrices import Piece, load_matrices, load_scalars, matrix_pieces, scalar_pieces
 
 # A float is NaN or infinite when these bits are all set.
-_EXPONENTS = {"BF16": np.uint16(0x7F80), "F16": np.uint16(0x7C00), "F32": np.uint32(0x7F800000)}
+_EXPONENTS: dict[str, Any] = {"BF16": np.uint16(0x7F80), "F16": np.uint16(0x7C00), "F32": np.uint32(0x7F800000)}
 
 
 @dataclass(frozen=True)

@@ -41,7 +41,9 @@ def choose_dialect(
         if any(engine in option.engines for option in _options([fmt], family, True))
     ]
     remedy = f", or choose one of: {', '.join(usable)}" if usable else ""
-    raise MoeconvError(f"{reader} {what} for {family.name} in any dialect. Serve it with {' or '.join(others)}{remedy}.")
+    raise MoeconvError(
+        f"{reader} {what} for {family.name} in any dialect. Serve it with {' or '.join(others)}{remedy}."
+    )
 
 
 def _options(formats: list[Format], family: Family, all_experts_only: bool) -> list[Choice]:
@@ -60,7 +62,7 @@ def _options(formats: list[Format], family: Family, all_experts_only: bool) -> l
                 spellings[fmt] = found
         if len(spellings) < len(formats) or (mixed and not DIALECTS[first.dialect].mixes_formats):
             continue
-        engines = [
+        engines: list[str] = [
             engine
             for engine in first.engines
             if engine not in family.not_in

@@ -18,7 +18,6 @@ from moeconv.storage.side_files import side_files
 from moeconv.weights.model import Model
 
 
-
 @dataclass(frozen=True)
 class Plan:
     model: Model
@@ -72,7 +71,9 @@ def assemble(
     copied, outside = side_files(model.checkpoint)
     warnings = [*model.notices(), *warnings]
     if outside:
-        warnings.append(f"{listing(outside)} links out of the model's folder and is not copied. Copy it if you trust it.")
+        warnings.append(
+            f"{listing(outside)} links out of the model's folder and is not copied. Copy it if you trust it."
+        )
     shards = plan_shards((bundle for work in works for bundle in work.bundles()), max_shard_bytes)
     return Plan(model, works, shards, configs, copied, warnings, **rest)
 

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from moeconv.dialects.spelling import Spelling
+from moeconv.dialects.stored import StoredWeight
 from moeconv.families.structure import Layer, Mlps
 from moeconv.plan.work import Experts, Linears, Work, planned_weight
 from moeconv.weights.mlps import StoredMlps
@@ -20,7 +21,9 @@ def decode_rest(model: Model, works: list[Work]) -> list[Work]:
     """Work that turns every quantized weight which `works` leave alone into BF16."""
     taken = {tensor.name for work in works for tensor in work.reads()}
     left = {
-        name: weight for name, weight in model.weights.items() if weight.spelling and weight.parts["codes"].name not in taken
+        name: weight
+        for name, weight in model.weights.items()
+        if weight.spelling and weight.parts["codes"].name not in taken
     }
     decoded: list[Work] = []
     for layer, routed in model.routed:
@@ -38,7 +41,7 @@ def _original_mlps(model: Model, layer: Layer, mlps: Mlps) -> StoredMlps:
 
 
 def _planned(model: Model, mlps: Mlps, spelling: Spelling | None, input_scale: bool = False) -> StoredMlps:
-    weights = {}
+    weights: dict[str, StoredWeight] = {}
     for projection in mlps.projections:
         shape: tuple[int, ...] = mlps.shape(projection)
         if mlps.fused:

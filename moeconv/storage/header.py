@@ -57,10 +57,9 @@ def read_header(files: Files, shard: str) -> list[TensorInfo]:
 
 def _entry(name: str, entry: Any, shard: str, base: int, where: str) -> TensorInfo:
     match entry:
-        case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [begin, end]} if (
-            len(shape) <= MAX_DIMENSIONS
-            and all(type(number) is int and 0 <= number < 2**63 for number in (*shape, begin, end))
-        ):
+        case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [begin, end]} if len(
+            shape
+        ) <= MAX_DIMENSIONS and all(type(number) is int and 0 <= number < 2**63 for number in (*shape, begin, end)):
             if dtype not in ITEM_BYTES:
                 raise MoeconvError(f"{name} in {where} has the dtype {dtype[:20]!r}, which moeconv cannot read.")
             tensor = TensorInfo(name, dtype, tuple(shape), shard, base + begin)

@@ -85,13 +85,13 @@ class HubFiles(Files):
     def _list(self) -> dict[str, int]:
         try:
             with hub_errors_explained(self.label):
-                info = hub.HfApi().model_info(self.label, revision=self.revision, files_metadata=True)
+                entries = list(hub.HfApi().list_repo_tree(self.label, recursive=True, revision=self.revision))
         except MoeconvError as error:
             cached = super()._list()
             if isinstance(error.__cause__, hub_errors.HfHubHTTPError) or len(cached) < 2:
                 raise
             return cached  # offline
-        paths = {PurePosixPath(file.rfilename): file.size or 0 for file in info.siblings or ()}
+        paths = {PurePosixPath(entry.path): entry.size for entry in entries if isinstance(entry, hub.RepoFile)}
         return {
             str(path): size
             for path, size in sorted(paths.items())

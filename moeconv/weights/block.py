@@ -17,10 +17,12 @@ def load_router(model: Model, layer: Layer, device: torch.device = CPU) -> Route
     return Router(
         rule,
         model.require(f"{block}.{model.family.router}.weight", "Download the model again.", device),
-        top_k=config.count("num_experts_per_tok", "experts_per_token") or 1,
+        top_k=config.top_k,
         bias=model.read(f"{block}.{model.family.router}.bias", device),
         choice_bias=model.read(f"{block}.{rule.choice_bias}", device),
-        renormalize=bool(config.get("norm_topk_prob")) if rule.renormalize == "config" else rule.renormalize == "always",
+        renormalize=bool(config.get("norm_topk_prob"))
+        if rule.renormalize == "config"
+        else rule.renormalize == "always",
         groups=(grouped and config.count("n_group")) or 1,
         kept_groups=config.count("topk_group") or 1,
         scale=config.number("routed_scaling_factor", 1.0) if rule.scaled else 1.0,
@@ -29,7 +31,9 @@ def load_router(model: Model, layer: Layer, device: torch.device = CPU) -> Route
 
 def load_block(model: Model, layer: Layer) -> MoeBlock:
     block = f"{layer.name}.{model.family.block}"
-    by_role = {mlps.role: model.stored(mlps).load(model.folder, range(mlps.count), CPU).map(dense) for mlps in layer.mlps}
+    by_role = {
+        mlps.role: model.stored(mlps).load(model.folder, range(mlps.count), CPU).map(dense) for mlps in layer.mlps
+    }
     latent = (model.read(f"{block}.{name}.weight") for name in model.family.latent)
     return MoeBlock(
         load_router(model, layer),

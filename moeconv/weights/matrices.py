@@ -12,7 +12,7 @@ from torch import Tensor
 
 from moeconv.dialects.spelling import SCALARS
 from moeconv.dialects.stored import StoredWeight
-from moeconv.numerics.tensor import CODE_DTYPES, SCALE_DTYPES, Matrices, QuantizedTensor
+from moeconv.numerics.tensor import CODE_DTYPES, SCALE_DTYPES, Matrices, QuantizedTensor, dense
 from moeconv.storage.header import TensorInfo
 from moeconv.storage.tensors import TORCH_DTYPES, read_stack, rows_of
 
@@ -62,11 +62,8 @@ def matrix_pieces(
             yield from scalar_pieces(weights, part, getattr(matrices, part), placed, chosen)
         elif part not in SCALARS:
             places = _spans([placed[weight.parts[part].name] for weight in weights], first, chosen)
-            dtype = TORCH_DTYPES[stored.dtype]
-            if part == "values":
-                yield places, matrices.decode(dtype) if isinstance(matrices, QuantizedTensor) else matrices.to(dtype)
-            else:
-                yield places, _retype(getattr(matrices, part), dtype)
+            values = dense(matrices, TORCH_DTYPES[stored.dtype]) if part == "values" else getattr(matrices, part)
+            yield places, stored_part(first, part, values)
 
 
 def scalar_pieces(
@@ -75,8 +72,13 @@ def scalar_pieces(
     first = weights[0]
     if first.spelling and part in first.parts:
         places = _spans([placed[weight.parts[part].name] for weight in weights], first, chosen)
-        stored = values.reciprocal() if first.spelling.reciprocal else values
-        yield places, stored.to(TORCH_DTYPES[places[0].dtype])
+        yield places, stored_part(first, part, values)
+
+
+def stored_part(weight: StoredWeight, part: str, values: Tensor) -> Tensor:
+    """From the one convention in memory to the spelling's."""
+    divides = part in SCALARS and weight.spelling is not None and weight.spelling.reciprocal
+    return _retype(values.reciprocal() if divides else values, TORCH_DTYPES[weight.parts[part].dtype])
 
 
 def _spans(tensors: list[TensorInfo], weight: StoredWeight, chosen: range | None) -> list[TensorInfo]:

@@ -51,7 +51,9 @@ class StoredMlps:
     def with_parts(self, wanted: Callable[[str], bool]) -> "StoredMlps":
         """For writing only some parts of each weight."""
         weights = (weight for stack in self.stacks for weight in self.of(stack))
-        fewer = (replace(each, parts={part: each.parts[part] for part in each.parts if wanted(part)}) for each in weights)
+        fewer = (
+            replace(each, parts={part: each.parts[part] for part in each.parts if wanted(part)}) for each in weights
+        )
         return replace(self, weights={weight.name: weight for weight in fewer})
 
     def tensors(self) -> list[TensorInfo]:

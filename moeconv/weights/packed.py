@@ -64,7 +64,9 @@ class PackedMlps:
             for part in SCALARS:
                 if scalars := [weight.parts[part] for weight in self.canonical.of(stack) if part in weight.parts]:
                     if len({(each.dtype, each.shape) for each in scalars}) > 1:
-                        raise MoeconvError(f"{scalars[0].name} and its siblings differ in dtype or shape. Save them alike.")
+                        raise MoeconvError(
+                            f"{scalars[0].name} and its siblings differ in dtype or shape. Save them alike."
+                        )
                     shape = (len(scalars), *scalars[0].shape)
                     kept[TensorInfo(f"{self.mlps.module}.original_{stack}_{part}", scalars[0].dtype, shape)] = scalars
         return kept
@@ -120,7 +122,7 @@ class PackedMlps:
 def require_one_global_scale(experts: ExpertWeights[Matrices], module: str, first: int) -> None:
     gate, up = experts.gate, experts.up
     if isinstance(gate, QuantizedTensor) and isinstance(up, QuantizedTensor) and up.global_scale is not None:
-        for index in (up.global_scale != gate.global_scale).nonzero()[:1]:
+        for index in torch.as_tensor(up.global_scale != gate.global_scale).nonzero()[:1]:
             raise MoeconvError(
                 f"{module}, expert {first + int(index)}: gate and up have different global scales, and a fused kernel "
                 f"takes one. Run `moeconv quantize --format {up.format.name}` on the checkpoint first."

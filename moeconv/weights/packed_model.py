@@ -67,7 +67,9 @@ def open_packed(checkpoint: Checkpoint) -> PackedModel:
         raise MoeconvError(f"{files.label} is not packed. Give the output of `moeconv pack`.")
     declaration = checkpoint.config[KEY]
     if (version := declaration.get("version")) != PACKED_VERSION:
-        raise MoeconvError(f"{files.label} is packed in version {version!r}; this moeconv reads {PACKED_VERSION}. Upgrade it.")
+        raise MoeconvError(
+            f"{files.label} is packed in version {version!r}; this moeconv reads {PACKED_VERSION}. Upgrade it."
+        )
     if UNPACK_RECORD not in files.sizes:
         raise MoeconvError(f"{files.show(UNPACK_RECORD)} is absent. Copy the packed folder whole, or pack it again.")
     try:
@@ -109,7 +111,9 @@ def _restore(checkpoint: Checkpoint, entries: dict[str, Any], record: dict[str, 
     layers = {}
     for _, mlps in model.routed:
         entry = entries[mlps.module]
-        layers[mlps.module] = packed = PackedMlps(model.stored(mlps), KERNELS[entry["kernel"]]).stored_in(checkpoint.tensors)
+        layers[mlps.module] = packed = PackedMlps(model.stored(mlps), KERNELS[entry["kernel"]]).stored_in(
+            checkpoint.tensors
+        )
         if entry != layer_entry(packed):
             raise MoeconvError(
                 f"{checkpoint.files.show(CONFIG)} gives {mlps.module} other steps or sizes than the kernel "

@@ -46,9 +46,7 @@ def test_bytes_equal_the_reference(fmt, rounding, dtype, backend):
 
 
 @every_scheme
-@given(
-    rows=st.integers(1, 200), blocks=st.integers(1, 9), exponent=st.integers(-40, 20), seed=st.integers(0, 99)
-)
+@given(rows=st.integers(1, 200), blocks=st.integers(1, 9), exponent=st.integers(-40, 20), seed=st.integers(0, 99))
 def test_cpu_equals_the_reference_at_any_shape_and_size(fmt, rounding, rows, blocks, exponent, seed):
     columns = blocks * max(fmt.hidden_multiple, 15)
     weights = gaussian(2, rows, columns, seed=seed, scale=2.0**exponent)

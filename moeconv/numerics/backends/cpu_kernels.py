@@ -153,9 +153,7 @@ def _search(values: Array, kind: int, outer: Any, offsets: Array, stored: Array,
         for at in range(0, width, RUN):
             half = lanes[at : at + RUN]
             for block in range(blocks):
-                error[block] += _miss8(half, 0, block, inverse[block]) + _miss8(
-                    half, 8, block, inverse[block]
-                )
+                error[block] += _miss8(half, 0, block, inverse[block]) + _miss8(half, 8, block, inverse[block])
         for block in range(blocks):
             ratio = step[block] * unit[block]
             total = error[block] * (ratio * ratio)
@@ -247,9 +245,7 @@ def measure(
         np.empty(padded // RUN, f32),
         np.empty(padded // RUN, f32),
     )
-    block_of_run = np.minimum(np.arange(padded // RUN) * RUN // width, multipliers.shape[1] - 1).astype(
-        np.uint32
-    )
+    block_of_run = np.minimum(np.arange(padded // RUN) * RUN // width, multipliers.shape[1] - 1).astype(np.uint32)
     element_pairs, table_pairs = elements.view(np.uint64), table.view(np.uint64)
     total_error, total_energy, excess, peak = 0.0, 0.0, f32(0), i32(0)
     for row in range(rows):

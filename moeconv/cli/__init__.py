@@ -1,0 +1,35 @@
+"""The command line. Commands import their jobs only when they run, so `--help` needs no torch."""
+
+from typing import Any
+
+import click
+
+from moeconv.cli.bench import bench
+from moeconv.cli.conversion import convert, dequantize
+from moeconv.cli.listings import kernels, recipes
+from moeconv.cli.packing import pack, unpack
+from moeconv.cli.quantize import quantize
+from moeconv.cli.terminal import printable
+from moeconv.errors import MoeconvError
+from moeconv.version import __version__
+
+
+class _Commands(click.Group):
+    def invoke(self, context: click.Context) -> Any:
+        try:
+            return super().invoke(context)
+        except MoeconvError as error:
+            raise click.ClickException(printable(str(error))) from error
+
+    def list_commands(self, context: click.Context) -> list[str]:
+        return list(self.commands)
+
+
+@click.group(
+    cls=_Commands,
+    commands=[quantize, convert, dequantize, recipes, pack, unpack, kernels, bench],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+@click.version_option(__version__, prog_name="moeconv")
+def main() -> None:
+    """Quantize Mixture-of-Experts checkpoints, and check them with the fused GPU kernel before writing."""

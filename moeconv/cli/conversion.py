@@ -1,0 +1,25 @@
+from typing import Any
+
+import click
+
+import moeconv
+from moeconv.cli import options
+from moeconv.cli.summary import run_job
+
+
+@click.command()
+@options.source
+@options.dialect
+@options.output
+def convert(as_json: bool, **given: Any) -> None:
+    """Move a quantized MODEL to another dialect, without touching a code."""
+    run_job(moeconv.convert, as_json, given)
+
+
+@click.command()
+@options.source
+@options.output
+@options.device
+def dequantize(as_json: bool, **given: Any) -> None:
+    """Decode a quantized MODEL to BF16, in its family's original layout."""
+    run_job(moeconv.dequantize, as_json, given)

@@ -1,0 +1,51 @@
+"""Options that several commands share. The jobs check their values, so that Python callers get the same errors."""
+
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+Decorator = Callable[[Any], Any]
+
+
+def together(*options: Decorator) -> Decorator:
+    def decorate(command: Any) -> Any:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
+as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+revision = click.option("--revision", help="A branch, tag or commit of a Hub model.")
+family = click.option("--family", metavar="FILE", help="A TOML file that describes a model family.")
+source = together(click.argument("model"), revision, family)
+device = click.option("--device", metavar="cpu|cuda[:N]", help="By default a GPU, if there is one.")
+dialect = together(
+    click.option("--dialect", metavar="native|modelopt|compressed-tensors", help="The names and config to write."),
+    click.option("--engine", metavar="vllm|sglang|trtllm", help="Choose a dialect that this engine loads."),
+)
+arch = click.option("--arch", metavar="sm90|sm100|sm120", help="The GPU architecture. By default this machine's.")
+validate = click.option(
+    "--validate",
+    metavar="auto|kernel|weights",
+    help="`kernel` refuses to go on without a fused kernel, and `weights` runs none. By default one runs if it can.",
+)
+output = together(
+    click.option("-o", "--output", metavar="DIR", help="By default a new folder here, named after the model."),
+    click.option("--overwrite", is_flag=True, help="Replace moeconv's own earlier output in that folder."),
+    click.option("--max-shard-size", metavar="SIZE", help="Such as 200MB. By default 5GB."),
+    click.option("--dry-run", is_flag=True, help="Show what would be written, from the headers alone."),
+    as_json,
+)
+
+
+def kernel(purpose: str, required: bool = False) -> Decorator:
+    text = f"{purpose} An id from `moeconv kernels` works too."
+    return click.option("--kernel", metavar="cutlass|trtllm|cutile", required=required, help=text)
+
+
+def given(options: dict[str, Any]) -> dict[str, Any]:
+    """Those that were typed. The jobs hold the defaults."""
+    return {name: value for name, value in options.items() if value is not None}

@@ -1,0 +1,31 @@
+from typing import Any
+
+import click
+
+import moeconv
+from moeconv.cli import options
+from moeconv.cli.summary import run_job
+from moeconv.numerics.formats import target_formats
+
+
+@click.command()
+@options.source
+@click.option("--format", metavar="FORMAT", help=f"Of the routed experts: {', '.join(target_formats())}.")
+@click.option(
+    "--recipe", metavar="NAME|FILE", help="A preset from `moeconv recipes`, or a TOML file. Flags override it."
+)
+@options.dialect
+@click.option("--rounding", metavar="absmax|search", help="How 4-bit scales are chosen. By default `search`.")
+@click.option(
+    "--power-of-two-scales/--no-power-of-two-scales", default=None, help="For fp8-block: scales that DeepGEMM keeps."
+)
+@options.output
+@options.device
+@click.option("--backend", metavar="cpu|triton|torch|modelopt", help="By default the fastest on the device.")
+@options.validate
+@options.kernel("The gate's kernel.")
+@options.arch
+@click.option("--packed", is_flag=True, help="Write that kernel's bytes, which no engine loads.")
+def quantize(as_json: bool, **given: Any) -> None:
+    """Quantize MODEL, a folder or a Hub id."""
+    run_job(moeconv.quantize, as_json, given)

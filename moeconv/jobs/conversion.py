@@ -1,0 +1,62 @@
+"""The jobs that round nothing new."""
+
+from pathlib import Path
+
+from moeconv import schema
+from moeconv.dialects.registry import DIALECTS
+from moeconv.dialects.spelling import ENGINES
+from moeconv.errors import MoeconvError
+from moeconv.jobs.job import DEFAULT_SHARD_SIZE, Job, command_line, explained, output_folder
+from moeconv.pipeline.quantizer import choose_device
+from moeconv.plan.conversion import plan_conversion, plan_dequantization
+from moeconv.progress import Progress
+from moeconv.report import Report
+from moeconv.units import parse_size
+from moeconv.weights.model import open_model
+
+
+@explained()
+def convert(
+    model: str | Path,
+    output: str | Path | None = None,
+    *,
+    dialect: str | None = None,
+    engine: str | None = None,
+    revision: str | None = None,
+    family: str | Path | None = None,
+    max_shard_size: int | str = DEFAULT_SHARD_SIZE,
+    overwrite: bool = False,
+    dry_run: bool = False,
+    progress: Progress | None = None,
+) -> Report:
+    """Move a quantized checkpoint to another dialect, without touching a code."""
+    if not (dialect or engine):
+        raise MoeconvError(f"Say what to convert to, with --dialect ({', '.join(DIALECTS)}) or --engine.")
+    dialect = dialect and schema.choose(dialect, DIALECTS, "The dialect")
+    engine = engine and schema.choose(engine, ENGINES, "The engine")
+    plan = plan_conversion(open_model(model, revision, family), dialect, engine, parse_size(max_shard_size))
+    command = command_line(
+        "convert", model, dialect=dialect, engine=engine, revision=revision, family=family, output=output
+    )
+    folder = output_folder(output, plan, str(plan.dialect))
+    return Job(plan, command, folder, overwrite, progress or Progress()).run(dry_run)
+
+
+@explained()
+def dequantize(
+    model: str | Path,
+    output: str | Path | None = None,
+    *,
+    revision: str | None = None,
+    family: str | Path | None = None,
+    device: str | None = None,
+    max_shard_size: int | str = DEFAULT_SHARD_SIZE,
+    overwrite: bool = False,
+    dry_run: bool = False,
+    progress: Progress | None = None,
+) -> Report:
+    """Decode a quantized checkpoint to BF16, in its family's original layout."""
+    plan = plan_dequantization(open_model(model, revision, family), parse_size(max_shard_size))
+    command = command_line("dequantize", model, revision=revision, family=family, device=device, output=output)
+    folder = output_folder(output, plan, plan.format)
+    return Job(plan, command, folder, overwrite, progress or Progress(), choose_device(device)).run(dry_run)

@@ -1,0 +1,1 @@
+"""Times fused kernels, and tunes them with FlashInfer's autotuner."""
