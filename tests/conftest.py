@@ -1,10 +1,47 @@
 import os
+from functools import cache
 
+import pytest
 import torch
 from hypothesis import settings
+
+import moeconv
+from tests.support.checkpoints import make_qwen
+from tests.support.families import make_family
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def qwen(tmp_path_factory):
+    """A tiny BF16 Qwen3-MoE in three shards. Tests must not change it."""
+    return make_qwen(tmp_path_factory.mktemp("source") / "tiny-qwen", shards=3)
+
+
+@pytest.fixture(scope="session")
+def family(tmp_path_factory):
+    """From a key of `SETTINGS` to the saved folder and transformers' model."""
+
+    @cache
+    def make(name):
+        folder = tmp_path_factory.mktemp(name)
+        return folder, make_family(name, folder)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def converted(tmp_path_factory, qwen, family):
+    """From a format and other options to a quantized folder, made once."""
+
+    @cache
+    def make(fmt, name=None, **options):
+        folder = tmp_path_factory.mktemp("converted") / str(fmt)
+        moeconv.quantize(family(name)[0] if name else qwen, folder, format=fmt, device="cpu", **options)
+        return folder
+
+    return make

@@ -29,6 +29,7 @@ class Fused:
     gate_up: str = "experts.gate_up_proj"
     down: str = "experts.down_proj"
     transposed: bool = False  # how the original release stores them; a source's own shapes decide on reading
+    transposed_if_square: bool = True  # False where transformers goes by shape, and would not turn a square one
     interleaved: bool = False  # gate in the even outputs and up in the odd ones, instead of halves
     biases: bool = False  # `<name>_bias` beside each
     stays_stacked: bool = False  # the engines load no per-expert form

@@ -1,7 +1,7 @@
 """Does one piece of work: a copy, some linears, or a group of one layer's experts."""
 
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -35,13 +35,6 @@ class Outcome:
     errors: dict[str, list[tuple[float, float]]]  # by projection: each matrix's squared error and squared source
     kernel_error: float | None = None
     input_amax: tuple[float, float] | None = None  # of FC1's input and of down's
-
-    @staticmethod
-    def errors_of(deviations: dict[str, Deviation]) -> dict[str, list[tuple[float, float]]]:
-        return {
-            name: list(zip(each.squared_error.tolist(), each.squared_source.tolist(), strict=True))
-            for name, each in deviations.items()
-        }
 
 
 @dataclass(frozen=True)
@@ -80,7 +73,7 @@ class Tasks:
                 values = {name: dense(stack) for name, stack in stacks.items()}
                 quantized = self.quantizer.quantize(stacks, values, fmt)
                 deviations = check_weights(values, quantized, self.quantizer.backend, lambda name, _: name)
-                stacks, outcome = dict(quantized), Outcome(Outcome.errors_of(deviations))
+                stacks, outcome = dict(quantized), Outcome(_errors(deviations, stacks, quantized))
                 if input_scales:
                     rescale = _largest(work.sources[0].format) / _largest(fmt)
                     input_scales = [torch.stack(input_scales).amax(0) * rescale] * len(stacks)
@@ -130,7 +123,18 @@ class Tasks:
             bound = input_bound(self.plan.model, work.layer, mlps)
             amax = bound.amax, down_input_bound(values, bound)
         result = replace(source.with_projections(quantized), input_scale=None, down_input_scale=None)
-        return result, Outcome(Outcome.errors_of(deviations), input_amax=amax)
+        return result, Outcome(_errors(deviations, source.projections, quantized), input_amax=amax)
+
+
+def _errors(
+    deviations: dict[str, Deviation], sources: Mapping[str, Matrices], results: Mapping[str, QuantizedTensor]
+) -> dict[str, list[tuple[float, float]]]:
+    errors = {}
+    for name, each in deviations.items():
+        # Codes that were kept have no error, whatever a fused multiply-add makes of their scales.
+        kept = getattr(sources[name], "codes", None) is results[name].codes
+        errors[name] = list(zip((each.squared_error * (not kept)).tolist(), each.squared_source.tolist(), strict=True))
+    return errors
 
 
 def _largest(fmt: Format | None) -> float:

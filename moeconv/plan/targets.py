@@ -36,7 +36,9 @@ def _original_mlps(model: Model, layer: Layer, mlps: Mlps) -> StoredMlps:
     """BF16, laid out as the family's own releases are. Those store MTP layers per expert."""
     fused, block = model.family.fused, f"{layer.name}.{model.family.block}"
     if fused and (mlps.fused or not layer.draft):
-        mlps = replace(mlps, fused=(f"{block}.{fused.gate_up}", f"{block}.{fused.down}"), transposed=fused.transposed)
+        square = mlps.hidden in (mlps.intermediate, 2 * mlps.intermediate)
+        transposed = fused.transposed and (fused.transposed_if_square or not square)
+        mlps = replace(mlps, fused=(f"{block}.{fused.gate_up}", f"{block}.{fused.down}"), transposed=transposed)
     return _planned(model, mlps, None)
 
 

@@ -1,0 +1,68 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from moeconv.gate.weights import check_weights
+from moeconv.numerics.backends import load_backend
+from moeconv.numerics.recode import recode_together
+from moeconv.numerics.rounding import Rounding
+from tests.support.weights import FORMATS, awkward, every_scheme, gaussian, quantized, relative_error
+
+CPU = load_backend("cpu")
+
+
+def passes_gate(weights, result):
+    return check_weights({"up": weights}, {"up": result}, CPU, lambda name, index: f"{name} {index}")
+
+
+@every_scheme
+def test_hard_matrices_stay_within_the_bound(fmt, rounding):
+    weights = awkward()
+    result = quantized(weights, fmt, rounding)
+    assert passes_gate(weights, result)
+    assert result.decode().isfinite().all()
+    assert not result.decode()[6].any()
+
+
+@every_scheme
+@given(values=st.lists(st.floats(-1e4, 1e4, width=32), min_size=1, max_size=32), filler=st.floats(0, 1))
+def test_any_block_stays_within_the_bound(fmt, rounding, values, filler):
+    weights = torch.full((1, 1, 64), filler * max(map(abs, values)))
+    weights[0, 0, : len(values)] = torch.tensor(values)
+    assert passes_gate(weights, quantized(weights, fmt, rounding))
+
+
+@every_scheme
+@given(seed=st.integers(0, 99), exponent=st.integers(-12, 12))
+def test_a_sign_or_a_power_of_two_passes_through(fmt, rounding, seed, exponent):
+    weights, factor = gaussian(1, 8, 64, seed=seed), -(2.0**exponent)
+    scaled = quantized(weights * factor, fmt, rounding).decode()
+    assert torch.equal(scaled, quantized(weights, fmt, rounding).decode() * factor)
+
+
+@pytest.mark.parametrize(("name", "most"), [("nvfp4", 0.082), ("mxfp4", 0.112)])
+def test_search_beats_absmax(name, most):
+    weights = gaussian(1, 256, 512)
+    search, absmax = (relative_error(quantized(weights, name, each).decode(), weights) for each in (None, Rounding()))
+    assert search < most < 0.97 * absmax
+
+
+@pytest.mark.parametrize(
+    ("source", "power_of_two", "target"),
+    [("fp8-block", True, "mxfp8"), ("mxfp4", False, "mxfp8"), ("mxfp4", False, "nvfp4"), ("nvfp4", False, "nvfp4a16")],
+)
+def test_exact_conversions(source, power_of_two, target):
+    weights = gaussian(2, 136, 160) * 2.0 ** torch.arange(-4, 4).repeat(17)[:, None]
+    before = quantized(weights, source, Rounding.for_format(FORMATS[source], power_of_two=power_of_two))
+    (after,) = recode_together([before], [before.decode()], FORMATS[target], Rounding.for_format(FORMATS[target]), CPU)
+    assert torch.equal(after.decode(), before.decode())
+
+
+def test_mxfp4_out_of_nvfp4s_range_is_rounded_again():
+    weights = gaussian(2, 4, 64)
+    weights[1, 0] *= 2.0**-20
+    before, fmt = quantized(weights, "mxfp4"), FORMATS["nvfp4"]
+    (after,) = recode_together([before], [before.decode()], fmt, Rounding.for_format(fmt), CPU)
+    assert [torch.equal(*pair) for pair in zip(after.decode(), before.decode(), strict=True)] == [True, False]
+    assert passes_gate(before.decode(), after)
