@@ -1,4 +1,5 @@
 import os
+import sys
 from functools import cache
 
 import pytest
@@ -8,6 +9,7 @@ from hypothesis import settings
 import moeconv
 from tests.support.checkpoints import make_qwen
 from tests.support.families import make_family
+from tests.support.simulated_kernels import simulated_flashinfer
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
@@ -45,3 +47,11 @@ def converted(tmp_path_factory, qwen, family):
         return folder
 
     return make
+
+
+@pytest.fixture
+def simulated(monkeypatch):
+    """Makes the flat FlashInfer functions run on the CPU, and returns their module."""
+    monkeypatch.setitem(sys.modules, "flashinfer", flashinfer := simulated_flashinfer())
+    monkeypatch.setattr("moeconv.gate.kernel_gate.unavailable", lambda kernel, device: None)
+    return flashinfer.fused_moe

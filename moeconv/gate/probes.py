@@ -31,7 +31,7 @@ class Probes:
 def make_probes(experts: ExpertWeights[Tensor]) -> Probes:
     pattern = _pattern(experts.hidden, experts.up.device)
     first = experts.up if experts.gate is None else experts.gate
-    rms = (pattern @ first.mT).square().mean((1, 2)).sqrt()
+    rms = (pattern @ first.float().mT).square().mean((1, 2)).sqrt()
     octaves = (_PREACTIVATION_RMS / rms).log2().round()
     usual = octaves.where(octaves.isfinite(), torch.nan).nanmedian().nan_to_num(0.0).clamp(-40, 40)
     octaves = octaves.nan_to_num(0.0).clamp(usual - _MOST_OCTAVES, usual + _MOST_OCTAVES)

@@ -43,4 +43,5 @@ def pack_mxfp8_linear(weight: Tensor, weight_scale: Tensor, *, kernel: str = "cu
         )
     codes = apply_steps(layout.weights, weight[None])[0]
     scales = apply_steps(layout.scales, weight_scale.view(torch.uint8)[None]).flatten()
-    return PackedLinear({"b": codes.T, "b_descale": scales, "out_dtype": torch.bfloat16, "backend": chosen.backend})
+    options = {"out_dtype": torch.bfloat16, "use_8x4_sf_layout": False, "backend": chosen.backend}
+    return PackedLinear({"b": codes.T, "b_descale": scales, **options})

@@ -1,0 +1,83 @@
+"""The Blackwell calls, through FlashInfer's real signatures and Python checks, down to a stand-in for the binary."""
+
+import contextlib
+from unittest import mock
+
+import pytest
+import torch
+from flashinfer import fused_moe
+from flashinfer.fused_moe import core
+from flashinfer.gemm import gemm_base
+
+import moeconv
+from moeconv.gate.fused import packed_for_probes
+from moeconv.gate.probes import make_probes
+from moeconv.kernels.kernel import ACTIVATION_TYPES
+from moeconv.kernels.layer import caller
+from moeconv.kernels.table import ARCHS, KERNELS
+from moeconv.numerics.tensor import dense
+from tests.support.experts import CLAMPED, RELU2, SWIGLU, digest, make_experts
+from tests.support.weights import gaussian, quantized
+from tests.upstream.helpers import shuffle, swizzle
+
+FORMS = [(SWIGLU, False, 512, 256), (CLAMPED, True, 320, 192), (RELU2, False, 384, 192)]
+CASES = [
+    pytest.param(kernel, *form, id=f"{kernel.id}-{form[0].kind}")
+    for kernel in KERNELS.values()
+    for form in FORMS
+    if 90 not in kernel.archs and not kernel.limit(*form[:2])
+]
+
+
+@pytest.mark.parametrize(("kernel", "activation", "biases", "hidden", "intermediate"), CASES)
+def test_the_call_reaches_the_binary(kernel, activation, biases, hidden, intermediate, monkeypatch):
+    experts = make_experts(kernel.weights, 4, hidden, intermediate, activation, biases)
+    layer = packed_for_probes(kernel, experts, make_probes(experts.map(dense)))
+    if kernel.backend == "cutile":  # its runner needs the GPU; test_flashinfer_layouts.py compares its weights
+        (backend,) = layer.arguments["config"].backend
+        runner = fused_moe.layer._BACKEND_RUNNERS[type(backend)]
+        assert runner.supports_quant(layer.arguments["config"].quant)
+        assert layer.arguments["weight_pack"].get_view(runner.backend_key)
+        return
+    binary = mock.Mock()
+    for name in ("bf16", "fp8_per_tensor_scale", "fp8_per_tensor_scale_routed", "fp8_block_scale", "fp4_block_scale"):
+        getattr(binary, f"trtllm_{name}_moe").return_value = [torch.zeros(8, layer.packing.sizes.output_rows)]
+    monkeypatch.setattr(core, "get_trtllm_moe_sm100_module", lambda *_, **__: binary)
+    monkeypatch.setattr(core, "get_cutlass_fused_moe_module", lambda *_, **__: binary)
+    monkeypatch.setattr(core, "get_compute_capability", lambda _: (10, 0))
+    monkeypatch.setattr(core, "device_support_pdl", lambda _: True)
+    monkeypatch.setattr(torch.cuda, "device", lambda _: contextlib.nullcontext())
+    functions = caller(kernel).entry_points(layer)
+    for function in functions:
+        output = layer(gaussian(8, hidden), torch.arange(8)[:, None] % 4, torch.ones(8, 1), function)
+        assert output.shape == (8, hidden)
+    assert len(binary.method_calls) == len(functions)
+
+
+def test_the_enumerations():
+    kinds = fused_moe.ActivationType
+    assert list(ACTIVATION_TYPES.values()) == [kinds.Swiglu, kinds.Swiglu, kinds.Relu2, kinds.GegluTanh]
+    assert fused_moe.RoutingMethodType.Renormalize == core.Fp8QuantizationType.DeepSeekFp8 == 1
+    assert fused_moe.WeightLayout.BlockMajorK == core.Fp8QuantizationType.MxFp8 == 2
+
+
+def test_cutiles_architectures():
+    for config in {kernel.options.get("config") for kernel in KERNELS.values()} - {None}:
+        ours = {arch for kernel in KERNELS.values() if kernel.options.get("config") == config for arch in kernel.archs}
+        assert ours == set(filter(getattr(fused_moe, config).supported, ARCHS))
+
+
+@pytest.mark.parametrize("kernel", ["cutlass", "trtllm"])
+def test_the_dense_gemm(kernel, monkeypatch):
+    weight = quantized(gaussian(1, 160, 512), "mxfp8")
+    linear = moeconv.pack_mxfp8_linear(weight.codes[0], weight.block_scales[0], kernel=kernel)
+    codes, scales = (
+        shuffle(part, False) if kernel == "trtllm" else part for part in (weight.codes, weight.block_scales)
+    )
+    assert digest([linear.arguments["b"].T, linear.arguments["b_descale"]]) == digest([codes, swizzle(scales)])
+
+    monkeypatch.setattr(gemm_base, "_check_mm_mxfp8_tensor_devices", lambda *_: None)
+    monkeypatch.setattr(gemm_base, "is_sm12x_supported", lambda _: False)
+    checks = gemm_base._check_mm_mxfp8_problem_size, getattr(gemm_base, f"_{kernel}_gemm_mxfp8_requirement")
+    monkeypatch.setattr("flashinfer.mm_mxfp8", lambda **given: all(check(**given) for check in checks))
+    assert linear(gaussian(5, 512)) is True
