@@ -37,7 +37,7 @@ def check_kernel(
         if (failed := error > kernel.tolerance).any():
             worst = int(error.argmax())
             raise GateError(
-                f"{module}, expert {first + worst}: {name}, kernel {kernel.label}, is {error[worst]:.3f} off the "
+                f"{module}, expert {first + worst}: {name}, kernel {kernel.label}, is {error[worst]:#.3g} off the "
                 f"reference, and the limit is {kernel.tolerance}. {int(failed.sum())} of the {count} experts in this "
                 f"group fail. {diagnose(kernel, experts, probes, outputs[name], worst)}"
             )

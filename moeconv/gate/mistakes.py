@@ -67,7 +67,7 @@ def misreadings(experts: Experts, layout: Layout) -> Iterator[tuple[str, Experts
         for name, writer, reader in ((lacks, other_packing, right), (has_extra, right, other_packing)):
             try:
                 yield name, reader.unpack(writer.pack(experts))
-            except RuntimeError:  # the shapes differ, so this mistake would not be silent
+            except (RuntimeError, ValueError):  # the shapes differ, so this mistake would not be silent
                 continue
 
 

@@ -63,7 +63,7 @@ def test_the_report_names_the_kernel_that_ran(qwen, tmp_path):
 
 def test_a_failure_stops_the_run(qwen, tmp_path, monkeypatch):
     plant(monkeypatch, "dead")
-    with pytest.raises(GateError, match=r"model.layers.0.mlp.experts, expert 2: .* is 1.000 off .* limit is 0.06"):
+    with pytest.raises(GateError, match=r"model.layers.0.mlp.experts, expert 2: .* is 1.00 off .* limit is 0.06"):
         moeconv.quantize(qwen, tmp_path / "out", format="mxfp8", **BLACKWELL)
     assert not (tmp_path / "out").exists()
     report = moeconv.quantize(qwen, tmp_path / "out", format="mxfp8", validate="weights", **BLACKWELL)
