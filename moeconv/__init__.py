@@ -13,8 +13,11 @@ from moeconv.version import __version__
 
 if TYPE_CHECKING:
     from moeconv.jobs.conversion import convert, dequantize
+    from moeconv.jobs.inspection import inspect
     from moeconv.jobs.packing import load_packed_layer, pack, unpack
+    from moeconv.jobs.pushing import push
     from moeconv.jobs.quantization import quantize
+    from moeconv.jobs.verification import verify
     from moeconv.jobs.weight_sync import WeightSync
     from moeconv.kernels.dense import pack_mxfp8_linear
 
@@ -27,11 +30,14 @@ __all__ = [
     "__version__",
     "convert",
     "dequantize",
+    "inspect",
     "load_packed_layer",
     "pack",
     "pack_mxfp8_linear",
+    "push",
     "quantize",
     "unpack",
+    "verify",
 ]
 
 # These import torch, so they load on first use.
@@ -39,11 +45,14 @@ _HOMES = {
     "WeightSync": "jobs.weight_sync",
     "convert": "jobs.conversion",
     "dequantize": "jobs.conversion",
+    "inspect": "jobs.inspection",
     "load_packed_layer": "jobs.packing",
     "pack": "jobs.packing",
     "pack_mxfp8_linear": "kernels.dense",
+    "push": "jobs.pushing",
     "quantize": "jobs.quantization",
     "unpack": "jobs.packing",
+    "verify": "jobs.verification",
 }
 
 

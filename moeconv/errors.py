@@ -11,6 +11,14 @@ class GateError(MoeconvError):
     """Quantized weights failed a check, so they were not written."""
 
 
+class Malformed(MoeconvError):
+    """A checkpoint that is broken, rather than just beyond moeconv. `verify` reports it under `code`."""
+
+    def __init__(self, code: str, names: str | list[str], message: str) -> None:
+        super().__init__(message)
+        self.code, self.names = code, [names] if isinstance(names, str) else names
+
+
 def install_hint(extra: str) -> str:
     return f"run `pip install '.[{extra}]'` in the moeconv checkout"
 

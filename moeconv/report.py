@@ -21,6 +21,7 @@ class Source:
     formats: list[str]  # empty when unquantized
     dialect: str | None
     bytes: int
+    routing_bias_dtype: str | None = None
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,30 @@ class LayerReport:
 
 
 @dataclass(frozen=True)
+class Support:
+    """One engine on one generation of GPU."""
+
+    engine: str
+    version: str
+    arch: str
+    loads: bool
+    tp: list[int]  # the tensor-parallel sizes that load
+    kernels: list[str]  # FlashInfer's, that can take the experts on this generation
+    note: str = ""
+
+
+def compatibility_rows(table: list[Support]) -> tuple[list[list[str]], list[str]]:
+    """Engine by generation, as cells of text; and the reasons behind each `no`."""
+    kernels = {cell.arch: " ".join(cell.kernels) or "none" for cell in table}
+    rows: dict[str, list[str]] = {}
+    for cell in table:
+        rows.setdefault(cell.engine, [f"{cell.engine} ({cell.version})"])
+        rows[cell.engine].append(f"TP {','.join(map(str, cell.tp))}" if cell.loads else "no")
+    notes = dict.fromkeys(f"{cell.engine}: {cell.note}" for cell in table if cell.note)
+    return [["Engine", *kernels], *rows.values(), ["FlashInfer kernels", *kernels.values()]], list(notes)
+
+
+@dataclass(frozen=True)
 class Report:
     command: str
     source: Source
@@ -69,6 +94,8 @@ class Report:
     checks: list[Check] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     serve: dict[str, str] = field(default_factory=dict)  # by engine
+    compatibility: list[Support] = field(default_factory=list)  # dry runs only
+    pushed: str | None = None  # the commit's URL; never stored, since it comes afterwards
     files: list[str] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Builds frozen dataclasses from TOML tables, with errors that point to the entry."""
+"""Builds frozen dataclasses from TOML or JSON tables, with errors that point to the entry."""
 
 import dataclasses
 import difflib
@@ -71,17 +71,17 @@ def _value(hint: Any, value: Any, where: str) -> Any:
     origin, arguments = get_origin(hint), get_args(hint)
     if hint is Any:
         return value
-    if origin in (UnionType, Union):  # TOML has no null, so `X | None` means X
-        return _value(arguments[0], value, where)
+    if origin in (UnionType, Union):  # always `X | None`
+        return None if value is None else _value(arguments[0], value, where)
     if origin is Literal:
         return choose(str(value), arguments, f"{where}:")
     if isinstance(hint, type) and dataclasses.is_dataclass(hint):
         return build(hint, value, f"{where}.")
-    if origin is tuple and isinstance(value, list):
-        return tuple(_value(arguments[0], item, f"{where}[{at}]") for at, item in enumerate(value))
+    if origin in (tuple, list) and isinstance(value, list):
+        return origin(_value(arguments[0], item, f"{where}[{at}]") for at, item in enumerate(value))
     if origin is dict and isinstance(value, dict):
         return {key: _value(arguments[1], item, f"{where}.{key}") for key, item in value.items()}
     if type(value) is hint or (hint is float and type(value) is int):
         return hint(value)
-    wanted = _KINDS.get(hint, "a list" if origin is tuple else "a table")
+    wanted = _KINDS.get(hint, "a list" if origin in (tuple, list) else "a table")
     raise MoeconvError(f"{where} must be {wanted}, not {value!r}.")

@@ -9,8 +9,10 @@ from hypothesis import settings
 import moeconv
 from tests.support.checkpoints import make_qwen
 from tests.support.families import make_family
+from tests.support.hub import WRITER, Hub
 from tests.support.simulated_kernels import simulated_flashinfer
 
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
@@ -55,3 +57,26 @@ def simulated(monkeypatch):
     monkeypatch.setitem(sys.modules, "flashinfer", flashinfer := simulated_flashinfer())
     monkeypatch.setattr("moeconv.gate.kernel_gate.unavailable", lambda kernel, device: None)
     return flashinfer.fused_moe
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    """Points the real client at a Hub on loopback, with an empty cache, a writer's token and no waiting."""
+    server = Hub()
+    settings = {
+        "ENDPOINT": server.url,
+        "HUGGINGFACE_CO_URL_TEMPLATE": server.url + "/{repo_id}/resolve/{revision}/{filename}",
+        "HF_HUB_CACHE": str(tmp_path / "hub-cache"),
+        "HF_TOKEN_PATH": str(tmp_path / "no-token"),
+        "HF_HUB_DISABLE_XET": True,
+        "HF_HUB_OFFLINE": False,
+    }
+    for name, value in settings.items():
+        monkeypatch.setattr(f"huggingface_hub.constants.{name}", value)
+    monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", server.url)
+    monkeypatch.setenv("HF_TOKEN", WRITER)
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    monkeypatch.setattr("time.sleep", lambda _: None)
+    yield server
+    server.shutdown()
+    server.server_close()

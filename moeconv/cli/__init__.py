@@ -8,8 +8,10 @@ from moeconv.cli.bench import bench
 from moeconv.cli.conversion import convert, dequantize
 from moeconv.cli.listings import kernels, recipes
 from moeconv.cli.packing import pack, unpack
+from moeconv.cli.push import push
 from moeconv.cli.quantize import quantize
 from moeconv.cli.terminal import printable
+from moeconv.cli.verify import inspect, verify
 from moeconv.errors import MoeconvError
 from moeconv.version import __version__
 
@@ -27,7 +29,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[quantize, convert, dequantize, recipes, pack, unpack, kernels, bench],
+    commands=[quantize, verify, inspect, push, convert, dequantize, recipes, pack, unpack, kernels, bench],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.version_option(__version__, prog_name="moeconv")

@@ -32,6 +32,8 @@ validate = click.option(
     metavar="auto|kernel|weights",
     help="`kernel` refuses to go on without a fused kernel, and `weights` runs none. By default one runs if it can.",
 )
+private = click.option("--private", is_flag=True, help="Make a new repository private.")
+base_model = click.option("--base-model", metavar="HUB_ID", help="For the card, when the source was a folder.")
 output = together(
     click.option("-o", "--output", metavar="DIR", help="By default a new folder here, named after the model."),
     click.option("--overwrite", is_flag=True, help="Replace moeconv's own earlier output in that folder."),

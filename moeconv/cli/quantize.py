@@ -26,6 +26,9 @@ from moeconv.numerics.formats import target_formats
 @options.kernel("The gate's kernel.")
 @options.arch
 @click.option("--packed", is_flag=True, help="Write that kernel's bytes, which no engine loads.")
+@click.option("--push", metavar="REPO_ID", help="Then verify the result, and upload it to the Hub.")
+@options.private
+@options.base_model
 def quantize(as_json: bool, **given: Any) -> None:
     """Quantize MODEL, a folder or a Hub id."""
     run_job(moeconv.quantize, as_json, given)

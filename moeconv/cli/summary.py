@@ -6,7 +6,7 @@ from typing import Any
 
 from moeconv.cli.options import given
 from moeconv.cli.terminal import TerminalProgress, say, say_json, say_table
-from moeconv.report import Report
+from moeconv.report import Report, Support, compatibility_rows
 from moeconv.units import show_size
 
 
@@ -44,4 +44,18 @@ def summarize(report: Report) -> None:
         for check in report.checks
     ]
     rows += [("Serve" if at == 0 else "", command) for at, command in enumerate(report.serve.values())]
+    if report.pushed:
+        rows.append(("Pushed", report.pushed))
     say_table(rows, indent="  ")
+    if report.compatibility:
+        say()
+        say_compatibility(report.compatibility)
+
+
+def say_compatibility(table: list[Support]) -> None:
+    if table:
+        rows, notes = compatibility_rows(table)
+        say_table(rows)
+        for note in notes:
+            say(f"  {note}")
+        say()

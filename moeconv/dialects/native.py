@@ -20,8 +20,8 @@ class Native(Dialect):
 
     def declares(self, config: Config, spelling: Spelling) -> bool:
         wanted = spelling.config
-        if wanted["quant_method"] in (config.get(key) for key in _EXPERT_METHODS):
-            return True
+        if keys := wanted.keys() & _EXPERT_METHODS:
+            return all(config.get(key) == wanted[key] for key in keys)
         if block := config.get("weight_block_size"):
             return bool(block == wanted.get("weight_block_size"))
         scheme = wanted.get("activation_scheme")

@@ -8,7 +8,7 @@ from moeconv.dialects.dialect import Config, Dialect
 from moeconv.dialects.modelopt import QUANT_FILE, ModelOpt, config_in_file
 from moeconv.dialects.native import Native
 from moeconv.dialects.spelling import Spelling
-from moeconv.errors import MoeconvError
+from moeconv.errors import Malformed, MoeconvError
 from moeconv.numerics.formats import all_formats
 from moeconv.storage.checkpoint import Checkpoint
 
@@ -33,10 +33,14 @@ def read_declaration(checkpoint: Checkpoint) -> Declaration | None:
     if not config:
         return None
     if not isinstance(config, dict):
-        raise MoeconvError(f"{KEY} in {files.show('config.json')} must be a JSON object. Mend it.")
+        raise Malformed(
+            "config-invalid", "config.json", f"{KEY} in {files.show('config.json')} must be a JSON object. Mend it."
+        )
     method = str(config.get("quant_method") or ("modelopt" if "quant_algo" in config else None)).lower()
     if method == PACKED_METHOD:
-        raise MoeconvError(f"{files.label} is packed for a kernel. Run `moeconv unpack` on it first.")
+        raise Malformed(
+            "packed", "config.json", f"{files.label} is packed for a kernel. Run `moeconv unpack` on it first."
+        )
     for dialect in DIALECTS.values():
         if method in dialect.methods and (spellings := dialect.declared(config)):
             return Declaration(dialect, config, spellings)

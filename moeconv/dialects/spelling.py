@@ -5,6 +5,7 @@ from functools import cache
 from typing import Any, Literal, get_args
 
 from moeconv import schema
+from moeconv.families.family import Family
 from moeconv.numerics.formats import Format, all_formats
 from moeconv.numerics.tensor import CODE_DTYPES, SCALE_DTYPES
 from moeconv.storage.header import TensorInfo
@@ -28,15 +29,25 @@ class Spelling:
     reciprocal: bool = False  # the scalars divide
     stacked: bool = False  # `<name>_<suffix>` holds all experts, with codes as `[E, N, blocks, bytes]`
     reads_skip_list: bool = True  # if not, the engines quantize every expert layer and nothing else
+    read_only: bool = False  # other tools write it, and moeconv does not
+    dtypes: dict[str, str] = field(default_factory=dict)  # by part, where they are not the usual ones
+    also_taken: dict[str, tuple[Engine, ...]] = field(default_factory=dict)  # other suffixes, and who takes each
+    shared_skip_stops_fusion: bool = False  # SGLang then leaves an unquantized shared expert apart
+    linears: bool = True  # if not, it serves for routed experts only
     unquantized_drafts: bool = False  # SGLang builds MTP layers unquantized whatever the config says
 
     @property
     def format(self) -> Format:
         return all_formats()[self.format_name]
 
-    def loads_in(self, family: str, mixed: bool = False) -> list[str]:
-        engines = [engine for engine in self.engines if not (mixed and engine in self.never_mixed_in)]
-        return [engine for engine in engines if family in self.only_families.get(engine, (family,))]
+    def loads_in(self, family: Family, mixed: bool = False) -> list[str]:
+        return [
+            engine
+            for engine in self.engines
+            if not (mixed and engine in self.never_mixed_in)
+            and family.name in self.only_families.get(engine, (family.name,))
+            and family.loads(engine, self.format_name, self.dialect)
+        ]
 
     def tensors(self, module: str, shape: tuple[int, ...], scalar_shape: tuple[int, ...]) -> dict[str, TensorInfo]:
         """What is stored for a weight of this logical shape."""
@@ -49,6 +60,7 @@ class Spelling:
         stored["codes"] = DTYPE_NAMES[CODE_DTYPES[coding.element_type]], codes
         if coding.scale_type:
             stored["block_scales"] = DTYPE_NAMES[SCALE_DTYPES[coding.scale_type]], coding.scales_shape(shape)
+        stored |= {part: (dtype, stored[part][1]) for part, dtype in self.dtypes.items()}
         joint = "_" if self.stacked else "."
         return {part: TensorInfo(module + joint + suffix, *stored[part]) for part, suffix in self.suffixes.items()}
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from moeconv.dialects.registry import Declaration
 from moeconv.dialects.spelling import SCALARS, Spelling
-from moeconv.errors import MoeconvError, listing
+from moeconv.errors import Malformed, listing
 from moeconv.numerics.formats import Format
 from moeconv.storage.header import FLOAT_DTYPES, TensorInfo
 
@@ -48,28 +48,46 @@ class StoredWeight:
 
 
 def group_weights(tensors: Mapping[str, TensorInfo], declaration: Declaration | None) -> dict[str, StoredWeight]:
+    spellings = declaration.spellings if declaration else []
+    weights, loose = sort_out(tensors, spellings)
+    if loose:
+        formats = ", ".join(sorted({each.format_name for each in spellings})) or "no quantization"
+        raise Malformed(
+            "tensor-incomplete",
+            loose,
+            f"{listing(loose)}: these tensors look quantized, but are no whole weight of what the config declares "
+            f"({formats}). A scale is absent or misshapen, or the config is wrong: "
+            "download the model again, or start from its unquantized release.",
+        )
+    return weights
+
+
+def sort_out(tensors: Mapping[str, TensorInfo], spellings: list[Spelling]) -> tuple[dict[str, StoredWeight], list[str]]:
+    """The weights, and the tensors that look quantized but belong to none."""
     weights, used = {}, set[str]()
     for tensor in tensors.values():
-        if declaration and len(tensor.shape) >= 2 and tensor.dtype in ("F8_E4M3", "U8", "I8"):
-            fits = [found for each in declaration.spellings if (found := _match(each, tensor, tensors))]
+        if len(tensor.shape) >= 2 and tensor.dtype in ("F8_E4M3", "U8", "I8"):
+            fits = [found for each in spellings if (found := _match(each, tensor, tensors))]
             if fits:
-                # Static and dynamic forms of one coding both fit; the input scale tells them apart.
-                weight = max(fits, key=lambda found: (len(found.parts), found.format.activations == "static"))  # type: ignore[union-attr]
+                weight = max(fits, key=_closeness) if len(fits) > 1 else fits[0]
                 weights[weight.name] = weight
                 used.update(part.name for part in weight.parts.values())
-    rest = [tensor for tensor in tensors.values() if tensor.name not in used]
-    if loose := [
-        tensor.name
-        for tensor in rest
-        if tensor.dtype.startswith("F8") or tensor.name.endswith(_QUANTIZED_ENDINGS) or tensor.name in weights
-    ]:
-        formats = sorted({each.format_name for each in declaration.spellings}) if declaration else []
-        raise MoeconvError(
-            f"{listing(loose)}: these tensors look quantized, but are no whole weight of what the config declares "
-            f"({', '.join(formats) or 'no quantization'}). A scale is absent or misshapen, or the config is wrong: "
-            "download the model again, or start from its unquantized release."
-        )
-    return weights | {tensor.name: StoredWeight(tensor.name, tensor.shape, {"values": tensor}) for tensor in rest}
+    loose = []
+    for name, tensor in tensors.items():
+        if name in used:
+            continue
+        if tensor.dtype.startswith("F8") or name.endswith(_QUANTIZED_ENDINGS) or name in weights:
+            loose.append(name)
+        else:
+            weights[name] = StoredWeight(name, tensor.shape, {"values": tensor})
+    return weights, loose
+
+
+def _closeness(weight: StoredWeight) -> tuple[int, int, bool]:
+    """Static and dynamic forms of one coding both fit; the input scale tells them apart."""
+    assert weight.spelling is not None
+    exact = sum(tensor.name.endswith(weight.spelling.suffixes[part]) for part, tensor in weight.parts.items())
+    return len(weight.parts), exact, (weight.spelling.format.activations == "static") == ("input_scale" in weight.parts)
 
 
 def _match(spelling: Spelling, codes: TensorInfo, tensors: Mapping[str, TensorInfo]) -> StoredWeight | None:

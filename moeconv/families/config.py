@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from moeconv.errors import MoeconvError
+from moeconv.errors import Malformed
 from moeconv.storage.limits import MAX_EXPERTS, MAX_LAYERS
 
 
@@ -19,8 +19,10 @@ class ModelConfig:
         for key in keys:
             if (value := self.get(key)) is not None:
                 if type(value) is not int or not 0 <= value <= most:
-                    raise MoeconvError(
-                        f"config.json gives {key} as {value!r:.40}. It must be a whole number up to {most:,}."
+                    raise Malformed(
+                        "config-invalid",
+                        "config.json",
+                        f"config.json gives {key} as {value!r:.40}. It must be a whole number up to {most:,}.",
                     )
                 return value
         return None
@@ -28,7 +30,9 @@ class ModelConfig:
     def number(self, key: str, default: float) -> float:
         value = self.get(key, default)
         if type(value) not in (int, float) or not abs(value) < 1e30:
-            raise MoeconvError(f"config.json gives {key} as {value!r:.40}. It must be a number.")
+            raise Malformed(
+                "config-invalid", "config.json", f"config.json gives {key} as {value!r:.40}. It must be a number."
+            )
         return float(value)
 
     @property

@@ -1,6 +1,7 @@
 """A family is data: an entry of `known.toml`, or of a file that the user supplies."""
 
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import Path
 from typing import Any, Literal
@@ -32,6 +33,7 @@ class Fused:
     transposed_if_square: bool = True  # False where transformers goes by shape, and would not turn a square one
     interleaved: bool = False  # gate in the even outputs and up in the odd ones, instead of halves
     biases: bool = False  # `<name>_bias` beside each
+    needs_fused_names: bool = False  # transformers loads no per-expert form
     stays_stacked: bool = False  # the engines load no per-expert form
 
 
@@ -64,8 +66,12 @@ class Family:
         ("self_attn.o_proj",),
     )
     sglang_fuses_shared_if: dict[str, int] | None = None  # config values; empty means always
+    sglang_reads_shared_skip: bool = True  # and so does not fuse a skipped one, in the dialects that allow it
+    router_quantized_in: tuple[str, ...] = ()  # engines that quantize a router which is not skipped
+    vision_quantized_in: tuple[str, ...] = ()
+    fused_in: tuple[str, ...] = ()  # as `not_in`: what loads quantized experts that are fused as `experts.gate_up_proj`
     also_skip: dict[str, tuple[str, ...]] = field(default_factory=dict)  # by dialect
-    not_in: tuple[str, ...] = ()  # engines that have no such model
+    not_in: tuple[str, ...] = ()  # globs over "<engine> <format> <dialect>": what does not load for this family
 
     @property
     def projections(self) -> dict[str, str]:
@@ -75,6 +81,12 @@ class Family:
     @property
     def stays_stacked(self) -> bool:
         return self.fused is not None and self.fused.stays_stacked
+
+    def loads(self, engine: str, fmt: str, dialect: str) -> bool:
+        return not any(fnmatchcase(f"{engine} {fmt} {dialect}", pattern) for pattern in self.not_in)
+
+    def loads_fused(self, engine: str, fmt: str, dialect: str) -> bool:
+        return any(fnmatchcase(f"{engine} {fmt} {dialect}", pattern) for pattern in self.fused_in)
 
     def activation_in(self, config: ModelConfig) -> Activation:
         named = config.get("mlp_hidden_act") or config.get("hidden_act")

@@ -6,15 +6,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from moeconv.errors import MoeconvError, listing
+from moeconv.errors import Malformed, MoeconvError, listing
 from moeconv.families.config import ModelConfig
-from moeconv.families.family import STANDARD, Family
+from moeconv.families.family import STANDARD, Family, Fused
 from moeconv.storage.limits import MAX_EXPERTS
 
 Shapes = Mapping[str, tuple[int, ...]]
 Role = Literal["routed", "shared", "dense"]
 _LAYER = re.compile(r"((?:.*?\.)?layers\.(\d{1,9}))\.")
-_VISION = re.compile(r"(^|\.)(visual|vision_\w+|audio_\w+)\.")
+VISION = re.compile(r"(^|\.)(visual|vision_\w+|audio_\w+)\.")
 _DRAFT = re.compile(r"(^|\.)mtp[._]")
 
 
@@ -66,16 +66,18 @@ class Layer:
 def find_layers(family: Family, config: ModelConfig, shapes: Shapes) -> list[Layer]:
     by_layer: dict[tuple[str, int], dict[str, tuple[int, ...]]] = defaultdict(dict)
     for name, shape in shapes.items():
-        if (match := _LAYER.match(name)) and not _VISION.search(match[1]):
+        if (match := _LAYER.match(name)) and not VISION.search(match[1]):
             by_layer[match[1], int(match[2])][name] = shape
     layers = [_layer(family, config, name, index, inside) for (name, index), inside in by_layer.items()]
     layers.sort(key=lambda layer: (layer.draft, layer.index, layer.name))
 
     known = {name for layer in layers if layer.routed for name in _expert_tensors(family, layer.routed)}
     if stray := [name for name in shapes if ".experts." in name and name not in known]:
-        raise MoeconvError(
+        raise Malformed(
+            "expert-names",
+            stray,
             f"{listing(stray)}: the family {family.name} has no such expert tensor, and moeconv does not guess. "
-            "Check config.json's model_type and expert count, or describe the model in a file for --family."
+            "Check config.json's model_type and expert count, or describe the model in a file for --family.",
         )
     if not known:
         model_type = next(iter(config.model_types), "not given")
@@ -84,9 +86,11 @@ def find_layers(family: Family, config: ModelConfig, shapes: Shapes) -> list[Lay
             "Mixture-of-Experts model, describe it in a file and pass that with --family."
         )
     if absent := sorted(set(range(config.layers or 0)) - {layer.index for layer in layers if not layer.draft}):
-        raise MoeconvError(
+        raise Malformed(
+            "tensor-missing",
+            [f"layers.{index}" for index in absent],
             f"config.json gives {config.layers} layers, but layer {listing(absent)} has no tensors. "
-            "Download the model again, or correct num_hidden_layers."
+            "Download the model again, or correct num_hidden_layers.",
         )
     return layers
 
@@ -111,7 +115,10 @@ def _layer(family: Family, config: ModelConfig, name: str, index: int, shapes: S
 
 def _routed(family: Family, config: ModelConfig, block: str, shapes: Shapes) -> Mlps | None:
     module, router = f"{block}.experts", shapes.get(f"{block}.{family.router}.weight")
-    fused = family.fused and (f"{block}.{family.fused.gate_up}", f"{block}.{family.fused.down}")
+    # transformers can save any family that it knows as it holds it in memory: fused, under its own names.
+    forms = [form for form in (family.fused, family is not STANDARD and Fused()) if form]
+    pairs = [(f"{block}.{form.gate_up}", f"{block}.{form.down}") for form in forms]
+    fused = next((pair for pair in pairs if pair[0] in shapes or pair[1] in shapes), pairs[0] if family.fused else None)
     numbered = re.compile(
         rf"{re.escape(module)}\.(\d{{1,9}})\.({'|'.join(map(re.escape, family.projections.values()))})\."
     )
@@ -123,7 +130,7 @@ def _routed(family: Family, config: ModelConfig, block: str, shapes: Shapes) -> 
             return None
     count = config.experts or (router[0] if router else max(indices, default=0) + 1)
     if count > MAX_EXPERTS:
-        raise MoeconvError(f"{module} has {count:,} experts, and the limit is {MAX_EXPERTS:,}.")
+        raise Malformed("over-limit", module, f"{module} has {count:,} experts, and the limit is {MAX_EXPERTS:,}.")
     if fused and not indices:
         return _fused(family, module, fused, config.experts, shapes)
     if family.stays_stacked:
@@ -136,14 +143,20 @@ def _separate(family: Family, role: Role, module: str, count: int, shapes: Shape
     _require(names.all_weights(), shapes)
     first = names.weights("up")[0]
     if len(shapes[first]) != 2 or 0 in shapes[first]:
-        raise MoeconvError(f"{first} has the shape {list(shapes[first])}, which is no matrix. Save the model again.")
+        raise Malformed(
+            "tensor-shape",
+            first,
+            f"{first} has the shape {list(shapes[first])}, which is no matrix. Save the model again.",
+        )
     mlps = Mlps(role, module, family.projections, count, shapes[first][1], shapes[first][0])
     for projection in mlps.projections:
         for name in mlps.weights(projection):
             if shapes[name] != mlps.shape(projection):
-                raise MoeconvError(
+                raise Malformed(
+                    "tensor-shape",
+                    name,
                     f"{name} has the shape {list(shapes[name])}, but {first} calls for "
-                    f"{list(mlps.shape(projection))}. Download or save the model again."
+                    f"{list(mlps.shape(projection))}. Download or save the model again.",
                 )
     return mlps
 
@@ -162,9 +175,11 @@ def _fused(family: Family, module: str, names: tuple[str, str], count: int | Non
                 mlps = Mlps("routed", module, family.projections, down[0], hidden, intermediate, names, transposed)
                 _require_biases(family, mlps, shapes)
                 return mlps
-    raise MoeconvError(
+    raise Malformed(
+        "tensor-shape",
+        list(names),
         f"{names[0]} {list(gate_up)} and {names[1]} {list(down)} are not the fused weights of "
-        f"{count or 'the same'} experts. Check config.json, or download the model again."
+        f"{count or 'the same'} experts. Check config.json, or download the model again.",
     )
 
 
@@ -173,9 +188,17 @@ def _require_biases(family: Family, mlps: Mlps, shapes: Shapes) -> None:
         widths = (len(family.projections) - 1) * mlps.intermediate, mlps.hidden
         for name, width in zip(mlps.fused, widths, strict=True):
             if shapes.get(f"{name}_bias") != (mlps.count, width):
-                raise MoeconvError(f"{name}_bias is absent, or is not {[mlps.count, width]}. Download the model again.")
+                raise Malformed(
+                    "tensor-missing",
+                    f"{name}_bias",
+                    f"{name}_bias is absent, or is not {[mlps.count, width]}. Download the model again.",
+                )
 
 
 def _require(names: list[str], shapes: Shapes) -> None:
     if absent := [name for name in names if name not in shapes]:
-        raise MoeconvError(f"The expert tensor {listing(absent)} is absent. Download or save the model again.")
+        raise Malformed(
+            "expert-missing",
+            absent,
+            f"The expert tensor {listing(absent)} is absent. Download or save the model again.",
+        )

@@ -14,14 +14,12 @@ from moeconv.kernels.layer import caller, unavailable
 from moeconv.numerics.tensor import dense
 from moeconv.pipeline.quantizer import choose_device
 from moeconv.progress import Progress
-from moeconv.storage.checkpoint import open_checkpoint
-from moeconv.storage.hub import locate
 from moeconv.storage.output import json_bytes
 from moeconv.tuning.plot import draw
 from moeconv.tuning.timing import Timing, Workload, time_kernel
 from moeconv.weights.block import load_router
-from moeconv.weights.model import Model, survey
-from moeconv.weights.packed_model import is_packed, open_packed
+from moeconv.weights.model import Model
+from moeconv.weights.packed_model import open_any
 
 BENCH_VERSION = 1
 TIMINGS, PLOT, CACHE = "bench.json", "bench.png", "flashinfer-tuning.json"
@@ -56,9 +54,8 @@ def bench(
     progress: Progress | None = None,
 ) -> BenchReport:
     counts, where, progress = _token_counts(tokens), choose_device(device), progress or Progress()
-    checkpoint = open_checkpoint(locate(model, revision))
-    packed = open_packed(checkpoint) if is_packed(checkpoint) else None
-    source = packed.original if packed else survey(checkpoint, Path(family) if family else None)
+    source, packed = open_any(model, revision, family)
+    checkpoint = source.checkpoint
     chosen = _choose_layer(source, layer)
     assert chosen.routed is not None
     stored = source.stored(chosen.routed)

@@ -12,7 +12,7 @@ import torch
 
 from moeconv.errors import MoeconvError
 from moeconv.gate.kernel_gate import KernelGate
-from moeconv.jobs.reporting import checks_of, planned_report
+from moeconv.jobs.reporting import checks_of, planned_compatibility, planned_report
 from moeconv.pipeline.quantizer import Quantizer
 from moeconv.pipeline.run import run
 from moeconv.pipeline.tasks import Tasks
@@ -49,7 +49,9 @@ class Job:
             if self.gate and isinstance(work, Experts) and work.needs_kernel:
                 self.gate.prepare((work.target.format, model.activation, model.stored(work.source.mlps).has_biases))
         if dry_run:
-            return replace(report, dry_run=True, free_bytes=output.free_bytes())
+            return replace(
+                report, dry_run=True, free_bytes=output.free_bytes(), compatibility=planned_compatibility(plan)
+            )
 
         with output.staging(plan.nbytes) as stage:
             model.checkpoint.files.fetch([*plan.side_files, *model.checkpoint.shards])

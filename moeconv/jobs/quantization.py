@@ -1,10 +1,13 @@
 """The main job."""
 
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from moeconv import schema
 from moeconv.errors import MoeconvError
 from moeconv.gate.kernel_gate import VALIDATIONS, KernelGate
+from moeconv.jobs import pushing
 from moeconv.jobs.job import DEFAULT_SHARD_SIZE, Job, command_line, explained, output_folder
 from moeconv.jobs.packing import packing_choice
 from moeconv.kernels.choice import KernelChoice
@@ -17,6 +20,7 @@ from moeconv.plan.work import Experts
 from moeconv.progress import Progress
 from moeconv.recipe import Recipe, load_recipe
 from moeconv.report import Report
+from moeconv.storage.upload import Destination
 from moeconv.units import parse_size
 from moeconv.weights.model import open_model
 
@@ -40,6 +44,9 @@ def quantize(
     kernel: str | None = None,
     arch: str | None = None,
     packed: bool = False,
+    push: str | None = None,
+    private: bool = False,
+    base_model: str | None = None,
     max_shard_size: int | str = DEFAULT_SHARD_SIZE,
     overwrite: bool = False,
     dry_run: bool = False,
@@ -53,6 +60,11 @@ def quantize(
     choice = packing_choice(kernel, arch, where) if packed else KernelChoice.parse(kernel, arch)
     gate = KernelGate(schema.choose(validate, VALIDATIONS, "The validation"), where, choice, progress)
     shard_bytes = parse_size(max_shard_size)
+
+    if push and packed:
+        raise MoeconvError("No engine loads packed output, so it is not pushed. Leave out --push or --packed.")
+    if push:
+        Destination(push, private).prepare(create=False)
 
     source = open_model(model, revision, family)
     plan = plan_quantization(source, settings, shard_bytes)
@@ -68,13 +80,19 @@ def quantize(
         arch=arch, packed=packed, max_shard_size=max_shard_size != DEFAULT_SHARD_SIZE and max_shard_size, output=output,
     )  # fmt: skip
     folder = output_folder(output, plan, f"{plan.format}-packed" if packed else plan.format)
-    return Job(plan, command, folder, overwrite, progress, where, quantizer, gate).run(
+    if push and not dry_run:
+        Destination(push, private).prepare()  # only making the repository shows that the token may
+    report = Job(plan, command, folder, overwrite, progress, where, quantizer, gate).run(
         dry_run,
         recipe=settings.settings(),
         rounding=quantizer.rounding(target_formats()[plan.format]).name,
         backend=quantizer.backend_name,
         input_scales=_input_scale_origin(plan),
     )
+    if push and not dry_run:
+        options: dict[str, Any] = {"private": private, "base_model": base_model, "family": family, "device": str(where)}
+        report = replace(report, pushed=pushing.push(folder, push, **options, progress=progress).commit)
+    return report
 
 
 def _require_applicable(recipe: Recipe, plan: Plan) -> None:

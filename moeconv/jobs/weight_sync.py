@@ -15,15 +15,13 @@ from moeconv.plan.quantization import plan_quantization
 from moeconv.plan.selection import list_units
 from moeconv.plan.work import Experts, Linears
 from moeconv.recipe import load_recipe
-from moeconv.storage.checkpoint import open_checkpoint
-from moeconv.storage.hub import locate
 from moeconv.storage.output import REPORT
 from moeconv.sync.arrivals import Orienter, Slot, slots_of
 from moeconv.sync.assembly import Assembly, ExpertsAssembly, LinearsAssembly
 from moeconv.weights.mlps import StoredMlps
-from moeconv.weights.model import Model, survey
+from moeconv.weights.model import Model
 from moeconv.weights.packed import PackedMlps
-from moeconv.weights.packed_model import is_packed, open_packed
+from moeconv.weights.packed_model import open_any
 
 Targets = tuple[dict[str, Any], list[tuple[StoredWeight, ...]]]  # MLPs by module, and fused sets of linears
 
@@ -51,9 +49,8 @@ class WeightSync:
         revision: str | None = None,
         family: str | Path | None = None,
     ) -> None:
-        checkpoint = open_checkpoint(locate(model, revision))
-        packed = open_packed(checkpoint) if is_packed(checkpoint) else None
-        source = packed.original if packed else survey(checkpoint, Path(family) if family else None)
+        source, packed = open_any(model, revision, family)
+        checkpoint = source.checkpoint
         flags: dict[str, Any] = {
             "dialect": dialect,
             "engine": engine,

@@ -47,9 +47,9 @@ class KernelChoice:
         )
 
 
-def parse_arch(arch: str | int) -> int:
+def parse_arch(arch: str | int, also: tuple[int, ...] = ()) -> int:
     typed = str(arch).strip().lower().replace("_", "").removeprefix("sm").removesuffix("a")
-    return int(schema.choose(f"sm{typed}", [f"sm{each}" for each in ARCHS], "The architecture")[2:])
+    return int(schema.choose(f"sm{typed}", [f"sm{each}" for each in (*also, *ARCHS)], "The architecture")[2:])
 
 
 def arch_of(device: torch.device) -> int | None:

@@ -57,4 +57,5 @@ def down_input_bound(experts: ExpertWeights[Tensor], bound: InputBound) -> float
 def estimated_scale(amax: float, fmt: Format) -> float:
     """Rounded up to four bits, so that the order of a device's additions seldom shows."""
     fraction, exponent = math.frexp(max(amax, _SMALLEST_AMAX) / fmt.coding.largest)
-    return math.ldexp(math.ceil(fraction * 16) / 16, exponent)
+    scale = math.ldexp(math.ceil(fraction * 16) / 16, exponent)
+    return 1.125 if scale == 1 else scale  # exactly 1 marks a scale that was never set

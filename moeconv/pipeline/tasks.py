@@ -4,9 +4,7 @@ import threading
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,11 +19,8 @@ from moeconv.pipeline.input_scales import down_input_bound, input_bound
 from moeconv.pipeline.quantizer import Quantizer
 from moeconv.plan.plan import Plan
 from moeconv.plan.work import Copy, Experts, Linears, Stack
-from moeconv.storage.tensors import CPU, copy_tensor, read_stack, write_stack
+from moeconv.storage.tensors import CPU, is_finite, read_chunks, read_stack, write_chunks, write_stack
 from moeconv.weights.matrices import Piece, load_matrices, load_scalars, matrix_pieces, scalar_pieces
-
-# A float is NaN or infinite when these bits are all set.
-_EXPONENTS: dict[str, Any] = {"BF16": np.uint16(0x7F80), "F16": np.uint16(0x7C00), "F32": np.uint32(0x7F800000)}
 
 
 @dataclass(frozen=True)
@@ -52,12 +47,16 @@ class Tasks:
     def copy(self, work: Copy) -> None:
         tensor = work.tensor
         is_weight = tensor.name.endswith(".weight") or len(tensor.shape) == 3 or ".experts." in tensor.name
-        exponent = _EXPONENTS.get(tensor.dtype) if is_weight and self.quantizer else None
-        for chunk in copy_tensor(self.plan.model.folder, tensor, self.stage, self.plan.shards.tensors[tensor.name]):
-            if exponent is not None and (np.frombuffer(chunk, exponent.dtype) & exponent).max() == exponent:
+
+        def checked(chunk: memoryview) -> memoryview:
+            if is_weight and self.quantizer and not is_finite(chunk, tensor.dtype):
                 raise MoeconvError(
                     f"{tensor.name} holds a NaN or infinite weight. The source is damaged: download or export it again."
                 )
+            return chunk
+
+        chunks = map(checked, read_chunks(self.plan.model.folder, tensor))
+        write_chunks(self.stage, self.plan.shards.tensors[tensor.name], chunks)
 
     def stack(self, work: Stack) -> None:
         self.write([([self.plan.shards.tensors[work.target.name]], read_stack(self.plan.model.folder, work.sources))])

@@ -1,12 +1,13 @@
 """Plans the jobs that round nothing new: `convert` and `dequantize`."""
 
 from collections import defaultdict
+from dataclasses import replace
 
 from moeconv.dialects.registry import with_declaration
 from moeconv.dialects.spelling import Spelling
 from moeconv.dialects.stored import StoredWeight
 from moeconv.errors import MoeconvError
-from moeconv.plan.dialect_choice import choose_dialect
+from moeconv.plan.dialect_choice import choose_dialect, scope_of
 from moeconv.plan.plan import Plan, assemble, declare, with_copies
 from moeconv.plan.quantization import kv_cache_scales, serve_flags
 from moeconv.plan.selection import list_units
@@ -34,8 +35,8 @@ def plan_conversion(model: Model, dialect: str | None, engine: str | None, max_s
     quantized = [weight for weight in model.weights.values() if weight.spelling]
     in_order = [unit.format for unit in units if unit.group == "format"] + [each.format for each in quantized]
     routed = {name for unit in units if unit.group == "format" for name in unit.weights}
-    only_experts = routed == {weight.name for weight in quantized}
-    choice = choose_dialect([*filter(None, dict.fromkeys(in_order))], model.family, dialect, engine, only_experts)
+    scope = replace(scope_of(units), linears=any(weight.name not in routed for weight in quantized))
+    choice = choose_dialect([*filter(None, dict.fromkeys(in_order))], model.family, dialect, engine, scope)
 
     works: list[Work] = []
     modules: dict[Spelling, list[str]] = defaultdict(list)
@@ -56,11 +57,18 @@ def plan_conversion(model: Model, dialect: str | None, engine: str | None, max_s
     for weight in quantized:
         spelling = choice.spellings[weight.spelling.format]  # type: ignore[union-attr]
         if len(weight.shape) == 2:
-            works.append(Linears((weight,), (_moved(weight, spelling),)))
+            works.append(Linears((weight,), (_moved(weight, spelling, weight.name in routed),)))
         if weight.name not in routed:
             modules[spelling].append(weight.module)
 
     dropped, warnings = kv_cache_scales(model)
+    if any("input_scale" in each.suffixes for each in modules) and any(
+        "input_scale" not in each.parts for each in quantized
+    ):
+        warnings.append(
+            "The source has no input scales, which SGLang wants for Mixtral and on Blackwell. "
+            "`moeconv quantize` in the same format keeps the codes and estimates them."
+        )
     works = with_copies(model.checkpoint, works, dropped)
     power_of_two = bool(model.declaration and model.declaration.config.get("scale_fmt") == "ue8m0")
     flags, serve_warnings = serve_flags(model, units, choice, engine)
@@ -86,8 +94,9 @@ def require_splittable(stored: StoredMlps) -> None:
         )
 
 
-def _moved(weight: StoredWeight, spelling: Spelling) -> StoredWeight:
-    if spelling.format.activations == "static" and "input_scale" not in weight.parts:
+def _moved(weight: StoredWeight, spelling: Spelling, routed: bool) -> StoredWeight:
+    optional = routed and spelling.format.activations != "static"
+    if "input_scale" in spelling.suffixes and not optional and "input_scale" not in weight.parts:
         raise MoeconvError(
             f"{weight.module} has no input scale, which {spelling.format_name} needs. "
             "Use `moeconv quantize`: it keeps the codes and estimates the input scales."

@@ -7,8 +7,9 @@ from moeconv.dialects.spelling import Spelling, spellings_of
 from moeconv.errors import MoeconvError
 from moeconv.families.family import Family
 from moeconv.numerics.formats import Format, target_formats
+from moeconv.plan.selection import Unit
 
-ENGINE_NAMES = {"vllm": "vLLM", "sglang": "SGLang", "trtllm": "TensorRT-LLM"}
+ENGINE_NAMES = {"vllm": "vLLM", "sglang": "SGLang", "trtllm": "TensorRT-LLM", "transformers": "transformers"}
 
 
 @dataclass(frozen=True)
@@ -18,11 +19,23 @@ class Choice:
     engines: list[str]
 
 
+@dataclass(frozen=True)
+class Scope:
+    """What is quantized."""
+
+    all_experts: bool = True
+    linears: bool = False
+
+
+def scope_of(units: list[Unit]) -> Scope:
+    all_experts = all(unit.format for unit in units if unit.group == "format")
+    return Scope(all_experts, any(unit.format for unit in units if unit.group != "format"))
+
+
 def choose_dialect(
-    formats: list[Format], family: Family, dialect: str | None, engine: str | None, all_experts_only: bool = True
+    formats: list[Format], family: Family, dialect: str | None, engine: str | None, scope: Scope
 ) -> Choice:
-    """`all_experts_only` says that every layer's routed experts are quantized, and nothing else is."""
-    options = _options(formats, family, all_experts_only)
+    options = _options(formats, family, scope)
     for option in options:
         if dialect in (None, option.dialect) and engine in (None, *option.engines):
             return option
@@ -38,7 +51,7 @@ def choose_dialect(
     usable = [
         name
         for name, fmt in target_formats().items()
-        if any(engine in option.engines for option in _options([fmt], family, True))
+        if any(engine in option.engines for option in _options([fmt], family, Scope()))
     ]
     remedy = f", or choose one of: {', '.join(usable)}" if usable else ""
     raise MoeconvError(
@@ -46,12 +59,15 @@ def choose_dialect(
     )
 
 
-def _options(formats: list[Format], family: Family, all_experts_only: bool) -> list[Choice]:
+def _options(formats: list[Format], family: Family, scope: Scope) -> list[Choice]:
     def usable(fmt: Format) -> list[Spelling]:
         return [
             spelling
             for spelling in spellings_of(fmt)
-            if spelling.stacked == family.stays_stacked and (spelling.reads_skip_list or all_experts_only)
+            if not spelling.read_only
+            and spelling.stacked == family.stays_stacked
+            and (spelling.reads_skip_list or scope == Scope())
+            and (spelling.linears or not scope.linears)
         ]
 
     options, mixed = [], len(formats) > 1
@@ -62,12 +78,8 @@ def _options(formats: list[Format], family: Family, all_experts_only: bool) -> l
                 spellings[fmt] = found
         if len(spellings) < len(formats) or (mixed and not DIALECTS[first.dialect].mixes_formats):
             continue
-        engines: list[str] = [
-            engine
-            for engine in first.engines
-            if engine not in family.not_in
-            and all(engine in each.loads_in(family.name, mixed) for each in spellings.values())
-        ]
+        loading = [each.loads_in(family, mixed) for each in spellings.values()]
+        engines = [engine for engine in loading[0] if all(engine in each for each in loading)]
         if engines:
             options.append(Choice(first.dialect, spellings, engines))
     return options
@@ -75,6 +87,6 @@ def _options(formats: list[Format], family: Family, all_experts_only: bool) -> l
 
 def _remedy(formats: list[Format], family: Family) -> str:
     if family.stays_stacked:
-        usable = [name for name, fmt in target_formats().items() if _options([fmt], family, True)]
+        usable = [name for name, fmt in target_formats().items() if _options([fmt], family, Scope())]
         return f"It loads only as {' or '.join(usable)}, with all its experts quantized and nothing else."
     return "Use fewer formats; docs/recipes.md lists the mixes that load."

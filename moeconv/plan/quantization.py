@@ -6,7 +6,7 @@ from moeconv.dialects.spelling import Spelling
 from moeconv.dialects.stored import KV_CACHE_SCALES
 from moeconv.errors import MoeconvError, listing
 from moeconv.numerics.formats import Format, target_formats
-from moeconv.plan.dialect_choice import ENGINE_NAMES, Choice, choose_dialect
+from moeconv.plan.dialect_choice import ENGINE_NAMES, Choice, choose_dialect, scope_of
 from moeconv.plan.plan import Plan, assemble, declare, with_copies
 from moeconv.plan.selection import Unit, select
 from moeconv.plan.targets import decode_rest, quantized_mlps
@@ -19,7 +19,7 @@ def plan_quantization(model: Model, recipe: Recipe, max_shard_bytes: int) -> Pla
     units = select(model, recipe)
     choice = _choose(model, recipe, units)
     main = next(iter(choice.spellings.values()))
-    warnings = _fill_in(model, recipe, units, choice) if main.reads_skip_list else []
+    warnings = _fill_in(model, recipe, units, choice) if main.reads_skip_list and main.linears else []
 
     works: list[Work] = []
     modules: dict[Spelling, list[str]] = defaultdict(list)
@@ -77,7 +77,7 @@ def _choose(model: Model, recipe: Recipe, units: list[Unit]) -> Choice:
             entries.setdefault(unit.format, unit.entry)
     unusual = [unit.entry for unit in units if (unit.group == "format") != bool(unit.format)]
     try:
-        return choose_dialect(list(entries), model.family, recipe.dialect, recipe.engine, not unusual)
+        return choose_dialect(list(entries), model.family, recipe.dialect, recipe.engine, scope_of(units))
     except MoeconvError as error:
         blamed = list(entries.values())[1:] or unusual
         raise MoeconvError(f"{recipe.origin}: {blamed[0]}: {error}" if blamed else str(error)) from None
@@ -99,7 +99,7 @@ def _fill_in(model: Model, recipe: Recipe, units: list[Unit], choice: Choice) ->
                 "Shared experts get the routed experts' format, because SGLang fuses them. "
                 'To keep them, pass --engine vllm or set shared_experts = "bf16" in a recipe.'
             )
-        elif unit.entry is None and _already_fits(model, unit, main):
+        elif unit.entry is None and _already_fits(model, unit, choice.spellings[main]):
             unit.format = main
         if unit.layer.draft and unit.format and any(each.unquantized_drafts for each in choice.spellings.values()):
             unit.format = None
@@ -107,10 +107,10 @@ def _fill_in(model: Model, recipe: Recipe, units: list[Unit], choice: Choice) ->
     return list(dict.fromkeys(warnings))
 
 
-def _already_fits(model: Model, unit: Unit, fmt: Format) -> bool:
+def _already_fits(model: Model, unit: Unit, spelling: Spelling) -> bool:
     formats = [model.weights[name].format for name in unit.weights]
-    same = all(each and each.coding == fmt.coding for each in formats)
-    return same and (fmt.activations != "static" or _has_measured_inputs(model, unit))
+    same = all(each and each.coding == spelling.format.coding for each in formats)
+    return same and ("input_scale" not in spelling.suffixes or _has_measured_inputs(model, unit))
 
 
 def _has_measured_inputs(model: Model, unit: Unit) -> bool:
@@ -120,14 +120,13 @@ def _has_measured_inputs(model: Model, unit: Unit) -> bool:
 def _work(model: Model, recipe: Recipe, unit: Unit, spelling: Spelling) -> Work:
     if unit.mlps:
         return Experts(unit.layer, model.stored(unit.mlps), quantized_mlps(model, unit.mlps, spelling))
-    static = spelling.format.activations == "static"
-    if static and not _has_measured_inputs(model, unit):
+    if "input_scale" in spelling.suffixes and not _has_measured_inputs(model, unit):
         raise MoeconvError(
-            f"{recipe.origin}: {unit.entry}: {spelling.format_name} needs input scales, which moeconv cannot "
-            f"estimate for {unit.modules[0]}. Give attention a format that needs none, or bf16."
+            f"{recipe.origin}: {unit.entry}: {spelling.format_name} needs input scales in this dialect, "
+            f"which moeconv cannot estimate for {unit.modules[0]}. Give attention another format."
         )
     sources = tuple(model.weights[name] for name in unit.weights)
-    return Linears(sources, tuple(planned_weight(each.name, each.shape, spelling, static) for each in sources))
+    return Linears(sources, tuple(planned_weight(each.name, each.shape, spelling) for each in sources))
 
 
 def _require_widths(model: Model, unit: Unit, fmt: Format) -> None:

@@ -13,8 +13,7 @@ from moeconv.weights.model import Model
 def quantized_mlps(model: Model, mlps: Mlps, spelling: Spelling) -> StoredMlps:
     """One matrix per expert and projection, unless the spelling keeps them stacked."""
     form = replace(mlps, fused=mlps.fused if spelling.stacked else None, transposed=False)
-    # Weight-only linears have no place for an input scale; fused experts have.
-    return _planned(model, form, spelling, mlps.role == "routed" or spelling.format.activations == "static")
+    return _planned(model, form, spelling)
 
 
 def decode_rest(model: Model, works: list[Work]) -> list[Work]:
@@ -42,12 +41,12 @@ def _original_mlps(model: Model, layer: Layer, mlps: Mlps) -> StoredMlps:
     return _planned(model, mlps, None)
 
 
-def _planned(model: Model, mlps: Mlps, spelling: Spelling | None, input_scale: bool = False) -> StoredMlps:
+def _planned(model: Model, mlps: Mlps, spelling: Spelling | None) -> StoredMlps:
     weights: dict[str, StoredWeight] = {}
     for projection in mlps.projections:
         shape: tuple[int, ...] = mlps.shape(projection)
         if mlps.fused:
             rows = shape[0] if projection == "down" else shape[0] * (len(mlps.projections) - 1)
             shape = (mlps.count, shape[1], rows) if mlps.transposed else (mlps.count, rows, shape[1])
-        weights |= {name: planned_weight(name, shape, spelling, input_scale) for name in mlps.weights(projection)}
+        weights |= {name: planned_weight(name, shape, spelling) for name in mlps.weights(projection)}
     return StoredMlps(mlps, model.family, model.activation, weights)

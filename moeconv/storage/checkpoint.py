@@ -2,11 +2,11 @@
 
 import re
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 from typing import Any
 
-from moeconv.errors import MoeconvError, listing
+from moeconv.errors import Malformed, MoeconvError, listing
 from moeconv.storage.files import Files
 from moeconv.storage.header import TensorInfo, read_header
 from moeconv.storage.limits import MAX_TENSORS
@@ -23,6 +23,7 @@ class Checkpoint:
     config: dict[str, Any]
     shards: list[str]
     tensors: dict[str, TensorInfo]
+    index: dict[str, str] = field(default_factory=dict)
 
     @property
     def nbytes(self) -> int:
@@ -31,12 +32,16 @@ class Checkpoint:
 
 def open_checkpoint(files: Files) -> Checkpoint:
     if CONFIG not in files.sizes:
-        raise MoeconvError(f"{files.label} has no {CONFIG}. Give the folder that holds a finished model.")
+        raise Malformed(
+            "file-missing", CONFIG, f"{files.label} has no {CONFIG}. Give the folder that holds a finished model."
+        )
     config = files.read_json(CONFIG)
     index = _read_index(files) if INDEX in files.sizes else {}
     shards = sorted(set(index.values())) or _unindexed_shards(files)
     if missing := [shard for shard in shards if shard not in files.sizes]:
-        raise MoeconvError(f"{files.label} lacks the shard {listing(missing)}. Download or copy it again.")
+        raise Malformed(
+            "file-missing", missing, f"{files.label} lacks the shard {listing(missing)}. Download or copy it again."
+        )
 
     tensors: dict[str, TensorInfo] = {}
     pool = ThreadPoolExecutor(4)  # hides the Hub's latency
@@ -44,28 +49,38 @@ def open_checkpoint(files: Files) -> Checkpoint:
         for header in pool.map(lambda shard: read_header(files, shard), shards):
             for tensor in header:
                 if (first := tensors.setdefault(tensor.name, tensor)) is not tensor:
-                    raise MoeconvError(
-                        f"{tensor.name} is in two shards, {first.file} and {tensor.file}. Remove the stale one."
+                    raise Malformed(
+                        "tensor-duplicated",
+                        tensor.name,
+                        f"{tensor.name} is in two shards, {first.file} and {tensor.file}. Remove the stale one.",
                     )
             if len(tensors) > MAX_TENSORS:
-                raise MoeconvError(f"{files.label} has over {MAX_TENSORS:,} tensors, which is the limit.")
+                raise Malformed(
+                    "over-limit", tensor.file, f"{files.label} has over {MAX_TENSORS:,} tensors, which is the limit."
+                )
     finally:
         pool.shutdown(cancel_futures=True)
     if absent := [name for name in index if name not in tensors]:
-        raise MoeconvError(
+        raise Malformed(
+            "index-mismatch",
+            absent,
             f"{files.show(INDEX)} lists {listing(absent)}, which {index[absent[0]]} does not hold. "
-            "Download or save the model again."
+            "Download or save the model again.",
         )
-    return Checkpoint(files, config, shards, tensors)
+    return Checkpoint(files, config, shards, tensors, index)
 
 
 def _read_index(files: Files) -> dict[str, str]:
     index = files.read_json(INDEX).get("weight_map")
     if not isinstance(index, dict) or not index or not all(isinstance(name, str) for name in index.values()):
-        raise MoeconvError(f"{files.show(INDEX)} has no usable weight_map. Download or save it again.")
+        raise Malformed(
+            "file-damaged", INDEX, f"{files.show(INDEX)} has no usable weight_map. Download or save it again."
+        )
     for shard in set(index.values()):
         if (path := PurePosixPath(shard)).is_absolute() or ".." in path.parts:
-            raise MoeconvError(f"{files.show(INDEX)} names {shard}, a path out of the folder. Do not trust it.")
+            raise Malformed(
+                "path-escapes", shard, f"{files.show(INDEX)} names {shard}, a path out of the folder. Do not trust it."
+            )
     return index
 
 
@@ -73,6 +88,8 @@ def _unindexed_shards(files: Files) -> list[str]:
     if SINGLE_SHARD in files.sizes:
         return [SINGLE_SHARD]
     present = [name for name in files.sizes if name.endswith(".safetensors") and "/" not in name]
+    if not present and not any(name.endswith((".bin", ".pt", ".pth", ".gguf")) for name in files.sizes):
+        raise Malformed("file-missing", SINGLE_SHARD, f"{files.label} has no weights. Download or copy it again.")
     if not present:
         raise MoeconvError(
             f"{files.label} has no .safetensors file. moeconv does not read pickled weights (.bin, .pt): "

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from moeconv.errors import MoeconvError
+from moeconv.errors import Malformed
 from moeconv.storage.limits import MAX_JSON_BYTES, MAX_JSON_DEPTH, MAX_JSON_VALUES
 
 LFS_POINTER = b"version https://git-lfs"
@@ -38,7 +38,9 @@ class Files:
 
     def read_json(self, name: str) -> dict[str, Any]:
         if self.sizes[name] > MAX_JSON_BYTES:
-            raise MoeconvError(f"{self.show(name)} is over {MAX_JSON_BYTES:,} bytes, the limit for JSON.")
+            raise Malformed(
+                "over-limit", name, f"{self.show(name)} is over {MAX_JSON_BYTES:,} bytes, the limit for JSON."
+            )
         return parse_json(self.read(name, 0, self.sizes[name]), self.show(name))
 
     def _list(self) -> dict[str, int]:
@@ -51,25 +53,47 @@ class Files:
         return dict(sorted(sizes.items()))
 
 
+class ReplacedFiles(Files):
+    """Another model's files, with some configs in place of its own."""
+
+    def __init__(self, files: Files, configs: dict[str, bytes]) -> None:
+        vars(self).update(vars(files))
+        self._files, self._configs = files, configs
+        kept = {name: size for name, size in files.sizes.items() if name != "hf_quant_config.json"}
+        self.sizes = kept | {name: len(data) for name, data in configs.items()}
+
+    def read(self, name: str, offset: int, count: int) -> bytes:
+        if name in self._configs:
+            return self._configs[name][offset : offset + count]
+        return self._files.read(name, offset, count)
+
+    def fetch(self, names: list[str]) -> None:
+        self._files.fetch([name for name in names if name not in self._configs])
+
+
 def refuse_lfs_pointer(start: bytes, where: str) -> None:
     if start.startswith(LFS_POINTER):
-        raise MoeconvError(f"{where} is a Git LFS pointer, not the file. Run `git lfs pull` in its folder.")
+        raise Malformed(
+            "file-damaged", where, f"{where} is a Git LFS pointer, not the file. Run `git lfs pull` in its folder."
+        )
 
 
 def parse_json(data: bytes, where: str) -> dict[str, Any]:
     refuse_lfs_pointer(data, where)
     if sum(data.count(mark) for mark in (b",", b"[", b"{")) > MAX_JSON_VALUES:
-        raise MoeconvError(f"{where} holds over {MAX_JSON_VALUES:,} JSON values, which is the limit.")
+        raise Malformed("over-limit", where, f"{where} holds over {MAX_JSON_VALUES:,} JSON values, which is the limit.")
     try:
         value = json.loads(data)
     except (ValueError, RecursionError) as error:
-        raise MoeconvError(f"{where} is not valid JSON ({error}). Mend it or download it again.") from error
+        raise Malformed(
+            "file-damaged", where, f"{where} is not valid JSON ({error}). Mend it or download it again."
+        ) from error
     if not isinstance(value, dict):
-        raise MoeconvError(f"{where} must hold a JSON object. Mend it or download it again.")
+        raise Malformed("file-damaged", where, f"{where} must hold a JSON object. Mend it or download it again.")
     level: list[Any] = [value]
     for _ in range(MAX_JSON_DEPTH):
         children = (child for item in level for child in (item.values() if isinstance(item, dict) else item))
         level = [child for child in children if isinstance(child, dict | list)]
     if level:
-        raise MoeconvError(f"{where} nests more than {MAX_JSON_DEPTH} deep, which is the limit.")
+        raise Malformed("over-limit", where, f"{where} nests more than {MAX_JSON_DEPTH} deep, which is the limit.")
     return value

@@ -3,7 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
-from moeconv.errors import MoeconvError
+from moeconv.errors import Malformed, MoeconvError
 from moeconv.storage.files import Files, parse_json, refuse_lfs_pointer
 from moeconv.storage.limits import MAX_DIMENSIONS, MAX_HEADER_BYTES
 
@@ -69,4 +69,4 @@ def _entry(name: str, entry: Any, shard: str, base: int, where: str) -> TensorIn
 
 
 def _damaged(where: str, cause: str) -> MoeconvError:
-    return MoeconvError(f"{where} is damaged: {cause}. Download or save it again.")
+    return Malformed("file-damaged", where, f"{where} is damaged: {cause}. Download or save it again.")

@@ -22,6 +22,10 @@ _REMEDIES = {
 }
 
 
+def is_hub_id(text: str) -> bool:
+    return bool(_HUB_ID.fullmatch(text))
+
+
 def locate(model: str | Path, revision: str | None = None) -> Files:
     label, path = str(model), Path(model).expanduser()
     if path.is_dir():
@@ -31,7 +35,7 @@ def locate(model: str | Path, revision: str | None = None) -> Files:
         return Files(folder, label, folder.name if folder.parent.name == "snapshots" else None)
     if path.exists():
         raise MoeconvError(f"{label} is a file. Give the folder that holds the model and its config.json.")
-    if not _HUB_ID.fullmatch(label):
+    if not is_hub_id(label):
         raise MoeconvError(f"{label} is neither a folder nor a Hub id such as owner/name. Check the path.")
     with hub_errors_explained(label):
         # This pins the revision. With no connection it falls back on the cache.

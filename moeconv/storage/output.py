@@ -16,6 +16,8 @@ from moeconv.storage.files import parse_json
 from moeconv.units import show_size
 
 REPORT = "moeconv-report.json"
+EVALUATION = "moeconv-eval.json"
+REPORT_PAGE = "moeconv-report.html"
 _STAGE = ".moeconv-partial"
 _MOVING = ".moving.json"  # in the stage: the names that an interrupted publication may have left outside it
 
@@ -40,7 +42,7 @@ class Output:
         """Refuse a folder that holds anything but moeconv's own output. Returns the entries to replace."""
         present = {path.name for path in self.folder.glob("*")} - {_STAGE, "lost+found"}
         finished = CONFIG in present
-        ours = self._listed(self.folder / REPORT) | self._listed(self.stage / _MOVING)
+        ours = self._listed(self.folder / REPORT) | self._listed(self.stage / _MOVING) | {EVALUATION, REPORT_PAGE}
         if foreign := sorted(present - ours):
             raise MoeconvError(
                 f"The output {self.folder} holds something else: {listing(foreign)}. "

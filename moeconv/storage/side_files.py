@@ -5,6 +5,7 @@ from pathlib import PurePosixPath
 
 from moeconv.storage.checkpoint import CONFIG, Checkpoint
 from moeconv.storage.files import LFS_POINTER, refuse_lfs_pointer
+from moeconv.storage.output import EVALUATION, REPORT, REPORT_PAGE
 
 UNPACK_RECORD = "moeconv-unpack.json"
 _WEIGHTS = re.compile(r"\.(safetensors|bin|pt|pth|ckpt|pkl|gguf|h5|msgpack|onnx|npz)(\.index\.json)?$", re.I)
@@ -16,9 +17,16 @@ _STALE = {
     "quantize_config.json",
     "recipe.yaml",
     "params.json",  # makes the engines look for Mistral's consolidated weights
-    "moeconv-report.json",
+    REPORT,
+    REPORT_PAGE,
+    EVALUATION,
     UNPACK_RECORD,
 }
+
+
+def describes_weights(name: str) -> bool:
+    """Whether the file holds weights, or is true of one set of weights only."""
+    return name in _STALE or bool(_WEIGHTS.search(name))
 
 
 def side_files(checkpoint: Checkpoint) -> tuple[list[str], list[str]]:
@@ -31,7 +39,7 @@ def side_files(checkpoint: Checkpoint) -> tuple[list[str], list[str]]:
     stores = {(files.folder / name).resolve().parent for name in (CONFIG, *checkpoint.shards)}
     wanted, outside = [], []
     for path in paths:
-        if str(path) in _STALE or _WEIGHTS.search(path.name) or path.parts[0] in other_models:
+        if describes_weights(str(path)) or path.parts[0] in other_models:
             continue
         target = (files.folder / path).resolve()
         if not target.is_relative_to(files.folder) and target.parent not in stores:

@@ -1,8 +1,9 @@
 """Moves tensors' bytes between files and memory. Nothing is memory-mapped, so resident memory stays small."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,7 +23,9 @@ TORCH_DTYPES = {
 }
 DTYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
 CPU = torch.device("cpu")
-_COPY_CHUNK = 8 * 2**20
+_COPY_CHUNK = 2 * 2**20
+# A float is NaN or infinite when these bits are all set.
+_EXPONENTS: dict[str, Any] = {"BF16": np.uint16(0x7F80), "F16": np.uint16(0x7C00), "F32": np.uint32(0x7F800000)}
 
 
 def rows_of(tensor: TensorInfo, start: int, stop: int) -> TensorInfo:
@@ -56,16 +59,27 @@ def write_stack(folder: Path, places: Sequence[TensorInfo], stack: Tensor) -> No
             _write_from(file.fileno(), part, offset)
 
 
-def copy_tensor(folder: Path, source: TensorInfo, target_folder: Path, target: TensorInfo) -> Iterator[memoryview]:
-    """Copy the bytes, and show each chunk to the caller before it is written."""
-    buffer = np.empty(min(source.nbytes, _COPY_CHUNK), np.uint8).data
-    path = folder / source.file
-    with path.open("rb", buffering=0) as reader, (target_folder / target.file).open("r+b", buffering=0) as writer:
-        for done in range(0, source.nbytes, _COPY_CHUNK):
-            part = buffer[: source.nbytes - done]
-            _read_into(reader.fileno(), part, source.offset + done, path)
+def read_chunks(folder: Path, tensor: TensorInfo) -> Iterator[memoryview]:
+    """Each chunk is valid until the next is asked for."""
+    buffer, path = np.empty(min(tensor.nbytes, _COPY_CHUNK), np.uint8).data, folder / tensor.file
+    with path.open("rb", buffering=0) as file:
+        for done in range(0, tensor.nbytes, _COPY_CHUNK):
+            _read_into(file.fileno(), part := buffer[: tensor.nbytes - done], tensor.offset + done, path)
             yield part
-            _write_from(writer.fileno(), part, target.offset + done)
+
+
+def write_chunks(folder: Path, place: TensorInfo, chunks: Iterable[memoryview]) -> None:
+    offset = place.offset
+    with (folder / place.file).open("r+b", buffering=0) as file:
+        for chunk in chunks:
+            _write_from(file.fileno(), chunk, offset)
+            offset += len(chunk)
+
+
+def is_finite(chunk: memoryview, dtype: str) -> bool:
+    """Without making a tensor of it. Other dtypes than the usual floats count as finite."""
+    exponent = _EXPONENTS.get(dtype)
+    return exponent is None or bool((np.frombuffer(chunk, exponent.dtype) & exponent).max() != exponent)
 
 
 def _spans(folder: Path, tensors: Sequence[TensorInfo], data: Tensor) -> Iterator[tuple[Path, int, memoryview]]:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from moeconv.dialects.stored import StoredWeight
-from moeconv.errors import MoeconvError
+from moeconv.errors import Malformed, MoeconvError
 from moeconv.experts import Activation, ExpertWeights
 from moeconv.families import fusing
 from moeconv.families.family import Family, Fused
@@ -74,9 +74,11 @@ class StoredMlps:
                 raise MoeconvError(f"{first.name} is {dtype}. Start from a model in BF16, FP16 or FP32.")
             expected = kind(first)
             if odd := next((weight for weight in others if kind(weight) != expected), None):
-                raise MoeconvError(
+                raise Malformed(
+                    "experts-unlike",
+                    odd.name,
                     f"{odd.name} is stored in another dtype or format than {first.name}. "
-                    "A layer's experts must all be alike: save the model again."
+                    "A layer's experts must all be alike: save the model again.",
                 )
 
     def load(self, folder: Path, chosen: range, device: torch.device) -> ExpertWeights[Matrices]:

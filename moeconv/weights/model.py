@@ -15,6 +15,7 @@ from moeconv.families.family import STANDARD, Family, family_of
 from moeconv.families.structure import Layer, Mlps, find_layers
 from moeconv.numerics.tensor import dense
 from moeconv.storage.checkpoint import Checkpoint, open_checkpoint
+from moeconv.storage.header import TensorInfo
 from moeconv.storage.hub import locate
 from moeconv.storage.tensors import CPU
 from moeconv.weights.matrices import load_matrices
@@ -42,6 +43,10 @@ class Model:
     @property
     def routed(self) -> list[tuple[Layer, Mlps]]:
         return [(layer, layer.routed) for layer in self.layers if layer.routed]
+
+    @property
+    def routing_biases(self) -> list[TensorInfo]:
+        return [tensor for name, tensor in self.checkpoint.tensors.items() if name.endswith(".e_score_correction_bias")]
 
     def stored(self, mlps: Mlps) -> StoredMlps:
         return StoredMlps(mlps, self.family, self.activation, self.weights)

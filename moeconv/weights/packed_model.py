@@ -1,6 +1,7 @@
 """A packed checkpoint's declaration, and the record from which its original is restored."""
 
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
 from moeconv import schema
@@ -9,9 +10,10 @@ from moeconv.dialects.registry import KEY, PACKED_METHOD
 from moeconv.errors import MoeconvError
 from moeconv.families.family import STANDARD, Family
 from moeconv.kernels.table import KERNELS
-from moeconv.storage.checkpoint import CONFIG, Checkpoint
-from moeconv.storage.files import Files, parse_json
+from moeconv.storage.checkpoint import CONFIG, Checkpoint, open_checkpoint
+from moeconv.storage.files import ReplacedFiles, parse_json
 from moeconv.storage.header import ITEM_BYTES, TensorInfo
+from moeconv.storage.hub import locate
 from moeconv.storage.side_files import UNPACK_RECORD
 from moeconv.weights.model import Model, survey
 from moeconv.weights.packed import PackedMlps
@@ -56,6 +58,13 @@ class PackedModel:
     files: dict[str, bytes]  # the original's configs
 
 
+def open_any(model: str | Path, revision: str | None, family: str | Path | None) -> tuple[Model, PackedModel | None]:
+    """A checkpoint that may be packed. If so, the model is its original."""
+    checkpoint = open_checkpoint(locate(model, revision))
+    packed = open_packed(checkpoint) if is_packed(checkpoint) else None
+    return packed.original if packed else survey(checkpoint, Path(family) if family else None), packed
+
+
 def is_packed(checkpoint: Checkpoint) -> bool:
     declaration = checkpoint.config.get(KEY)
     return isinstance(declaration, dict) and declaration.get("quant_method") == PACKED_METHOD
@@ -80,23 +89,6 @@ def open_packed(checkpoint: Checkpoint) -> PackedModel:
         ) from error
 
 
-class _OriginalFiles(Files):
-    """The packed folder, with the original's configs in place of its own."""
-
-    def __init__(self, packed: Files, configs: dict[str, bytes]) -> None:
-        vars(self).update(vars(packed))
-        self._packed, self._configs = packed, configs
-        self.sizes = packed.sizes | {name: len(data) for name, data in configs.items()}
-
-    def read(self, name: str, offset: int, count: int) -> bytes:
-        if name in self._configs:
-            return self._configs[name][offset : offset + count]
-        return self._packed.read(name, offset, count)
-
-    def fetch(self, names: list[str]) -> None:
-        self._packed.fetch([name for name in names if name not in self._configs])
-
-
 def _restore(checkpoint: Checkpoint, entries: dict[str, Any], record: dict[str, Any]) -> PackedModel:
     configs = {name: record["files"][name].encode("latin-1") for name in CONFIG_FILES if name in record["files"]}
     tensors = {name: _tensor(name, *text.split()) for name, text in record["tensors"].items()}
@@ -104,7 +96,7 @@ def _restore(checkpoint: Checkpoint, entries: dict[str, Any], record: dict[str, 
     tensors |= {name: tensor for name, tensor in checkpoint.tensors.items() if not name.startswith(ours)}
     where = checkpoint.files.show(UNPACK_RECORD)
     family = schema.build(Family, record["family"], f"{where}: family.")
-    files = _OriginalFiles(checkpoint.files, configs)
+    files = ReplacedFiles(checkpoint.files, configs)
     original = Checkpoint(files, parse_json(configs[CONFIG], where), checkpoint.shards, tensors)
     model = survey(original, STANDARD if family == STANDARD else family)
 

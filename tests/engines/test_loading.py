@@ -1,6 +1,7 @@
 """Our output through vLLM's and SGLang's own loaders. With `-s`, it prints the verdicts behind docs/models.md."""
 
 from contextlib import suppress
+from itertools import product
 
 import pytest
 
@@ -13,6 +14,13 @@ from tests.support.static_fp8 import make_static
 from tests.support.weights import FORMATS
 
 ENGINES = ("vllm", "sglang")
+# What the loaders say of these models whatever their format. SGLang leaves Llama 4's vision part unread.
+BEYOND_A_CPU = {
+    ("vllm", "deepseek_v32"): "UNJUDGED cannot build the model on CPU",
+    ("vllm", "nemotron_h"): "UNJUDGED cannot build the model on CPU",
+    ("vllm", "nemotron_h-latent"): "UNJUDGED cannot build the model on CPU",
+    ("sglang", "llama4"): "FAIL not consumed: multi_modal_projector",
+}
 RECIPES = {
     "whole mxfp8": 'format = "mxfp8"\nshared_experts = "same"\nattention = "same"\ndense = "same"',
     "whole fp8-block": 'format = "fp8-block"\nshared_experts = "same"\nattention = "same"\ndense = "same"',
@@ -42,33 +50,33 @@ def judge(engine, folders):
     return found
 
 
-def failures(found):
-    return {name: verdict for name, verdict in found.items() if verdict != "ok"}
+def failures(engine, found):
+    excused = {name: text for (whose, name), text in BEYOND_A_CPU.items() if whose == engine}
+    return {name: each for name, each in found.items() if not each.startswith(excused.get(name.split()[0], "ok"))}
 
 
 @pytest.mark.parametrize("engine", ENGINES)
-def test_every_family_in_every_default_format(converted, engine):
-    folders = {
-        f"{name} {fmt}": converted(fmt, name, engine=engine if fmt == "mxfp4" else None)
-        for name in SETTINGS
-        for fmt in (["mxfp4"] if name == "gpt_oss" else FORMATS)
-    }
-    assert not failures(judge(engine, folders))
+@pytest.mark.parametrize("dialect", [None, "native", "modelopt", "compressed-tensors"])
+def test_every_family_in_every_format(converted, engine, dialect):
+    folders = {}
+    for name, fmt in product(SETTINGS, FORMATS):
+        with suppress(moeconv.MoeconvError):  # refused, so nothing is promised
+            if dialect != spellings_of(FORMATS[fmt])[0].dialect or fmt == "mxfp4":
+                folders[f"{name} {fmt} {dialect or 'default'}"] = converted(
+                    fmt, name, dialect=dialect, engine=dialect and engine
+                )
+    assert len(folders) == 6 * len(SETTINGS) - 5 or dialect  # GPT-OSS has one format
+    assert not failures(engine, judge(engine, folders))
 
 
 @pytest.mark.parametrize("engine", ENGINES)
-def test_every_dialect(converted, engine, tmp_path):
-    folders = {
-        f"{name} {each.dialect}": converted(name, dialect=each.dialect, engine=engine)
-        for name, fmt in FORMATS.items()
-        for each in spellings_of(fmt)
-        if engine in each.engines
-    }
+def test_static_fp8(converted, engine, tmp_path):
+    folders = {}
     static = make_static(converted("fp8"), tmp_path / "static")
     for dialect in ("native", "modelopt", "compressed-tensors"):
         moeconv.convert(static, folder := tmp_path / dialect, dialect=dialect)
         folders[f"fp8-static {dialect}"] = folder
-    assert not failures(judge(engine, folders))
+    assert not failures(engine, judge(engine, folders))
 
 
 @pytest.mark.parametrize("engine", ENGINES)
@@ -82,7 +90,7 @@ def test_recipes(family, engine, tmp_path):
                 moeconv.quantize(family(model)[0], output, recipe=tmp_path / "recipe.toml", engine=engine)
                 folders[output.name] = output
     assert len(folders) > 20
-    assert not failures(judge(engine, folders))
+    assert not failures(engine, judge(engine, folders))
 
 
 @pytest.mark.parametrize("engine", ENGINES)

@@ -119,7 +119,8 @@ def make_family(name, folder):
         for key, tensor in model.state_dict().items():
             if tensor.ndim > 1 or "bias" in key:
                 tensor.normal_(std=0.05)
-            tensor.copy_(tensor.bfloat16())
+            if "e_score" not in key:  # releases keep the routing bias in F32
+                tensor.copy_(tensor.bfloat16())
     model.save_pretrained(folder)
 
     saved = read_json(folder) | {"model_type": family, "dtype": "bfloat16"}

@@ -1,0 +1,96 @@
+"""Experts beside their siblings, and input scales beside what a layer can be given."""
+
+import torch
+from torch import Tensor
+
+from moeconv.audit.findings import Findings
+from moeconv.families.structure import Layer, Mlps
+from moeconv.pipeline.input_scales import input_bound
+from moeconv.storage.tensors import CPU
+from moeconv.weights.matrices import load_scalars
+from moeconv.weights.model import Model
+
+# Trained experts of one layer differ by a factor of two or three, and layers by somewhat more.
+_EXPERTS_APART, _LAYERS_APART = 12.0, 30.0
+_PLAUSIBLE_RMS = (1e-7, 100.0)
+
+
+def check_sizes(sizes: dict[str, tuple[Mlps, dict[str, Tensor]]], findings: Findings) -> None:
+    """`sizes` holds, by module and projection, each expert's root mean square."""
+    medians = {
+        module: {name: float(rms.where(rms > 0, torch.nan).nanmedian()) for name, rms in by.items()}
+        for module, (_, by) in sizes.items()
+    }
+    for module, (mlps, by_projection) in sizes.items():
+        rms = torch.stack(list(by_projection.values()))
+        ratios = rms / torch.tensor(list(medians[module].values()))[:, None]
+        # Weight decay leaves an unused expert tiny throughout.
+        dead = (rms == 0).any(0) | (ratios < 1 / _EXPERTS_APART).all(0)
+        if (rms == 0).any(0).all() and mlps.count > 1:
+            findings.add("weights-implausible", module, "Every expert of the layer is zero.")
+            continue
+        findings.add(
+            "expert-zero",
+            (f"{module}.{at}" for at in dead.nonzero().flatten().tolist()),
+            "Its weights are zero, or nearly.",
+        )
+        for row, projection in enumerate(by_projection):
+            apart = ((ratios[row] > _EXPERTS_APART) | (ratios[row] < 1 / _EXPERTS_APART)) & ~dead & rms[row].isfinite()
+            for at in apart.nonzero().flatten().tolist():
+                name = mlps.modules(projection, range(at, at + 1))[0]
+                findings.add(
+                    "weights-implausible",
+                    name,
+                    f"Its weights are {ratios[row, at]:.3g} times as large as its siblings'.",
+                )
+            peers = [each[projection] for name, each in medians.items() if sizes[name][0].role == mlps.role]
+            own, usual = medians[module][projection], float(torch.tensor(peers).nanmedian())
+            if own < _PLAUSIBLE_RMS[0] or own > _PLAUSIBLE_RMS[1] or max(own / usual, usual / own) > _LAYERS_APART:
+                findings.add(
+                    "weights-implausible",
+                    module,
+                    f"Its {projection} weights have an RMS of {own:.3g}; the usual layer's is {usual:.3g}.",
+                )
+
+
+def check_input_scales(model: Model, layer: Layer, mlps: Mlps, findings: Findings) -> None:
+    stored, found = model.stored(mlps), {}
+    for stack in stored.stacks:
+        weights = [weight for weight in stored.of(stack) if "input_scale" in weight.parts]
+        if not weights or (fmt := weights[0].format) is None or fmt.activations != "static":
+            continue
+        names = [weight.parts["input_scale"].name for weight in weights]
+        loaded = (load_scalars(model.folder, [weight], "input_scale", CPU) for weight in weights)
+        scales = torch.stack([each.max() for each in loaded if each is not None])
+        found[stack] = names, scales
+        unset = scales == 1
+        problems = {"It is zero, negative or not finite.": ~((scales > 0) & scales.isfinite())}
+        if unset.all():
+            findings.add("input-scale-unset", names, "It is 1 for every expert.")
+        else:
+            problems["It is exactly 1, unlike its siblings: a placeholder for an expert that calibration missed."] = (
+                unset
+            )
+        if stack != "down" and not unset.all() and f"{layer.name}.{model.family.norm}.weight" in model.weights:
+            bound, amax = input_bound(model, layer, mlps), scales * fmt.coding.largest
+            typical = float(bound.gain.abs().median()) / len(bound.gain) ** 0.5
+            problems[f"It is far too large for inputs that cannot exceed {bound.amax:.3g}. Is it inverted?"] = (
+                amax > 256 * bound.amax
+            )
+            problems[f"It is far too small for inputs of about {typical:.3g}."] = (amax < typical / 10) & (
+                amax == amax.max()
+            )
+        for detail, where in problems.items():
+            findings.add("input-scale-invalid", (names[at] for at in where.nonzero().flatten().tolist()), detail)
+
+    if "gate" in found and "up" in found and len(found["gate"][0]) == len(found["up"][0]) and model.declaration:
+        (names, up), gate = found["up"], found["gate"][1]
+        blockwise = stored.format is not None and stored.format.coding.scale_type is not None
+        compares = ["vllm", "sglang"] if model.declaration.dialect.name == "compressed-tensors" else []
+        apart = ((gate - up).abs() > 1e-5).nonzero().flatten().tolist()
+        findings.add(
+            "input-scales-differ",
+            (names[at] for at in apart),
+            "It differs from gate's.",
+            ["trtllm"] if blockwise else compares,
+        )

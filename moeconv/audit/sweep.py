@@ -1,0 +1,134 @@
+"""Reads every value of a checkpoint once, and hands it to each check."""
+
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from moeconv.audit.agreement import check_agreement
+from moeconv.audit.findings import Findings
+from moeconv.audit.siblings import check_input_scales, check_sizes
+from moeconv.audit.source import Pairing
+from moeconv.audit.values import Stack, check_shared_scale, check_values
+from moeconv.dialects.stored import StoredWeight
+from moeconv.errors import GateError
+from moeconv.families.structure import Mlps
+from moeconv.gate.kernel_gate import KernelGate
+from moeconv.numerics.tensor import dense
+from moeconv.pipeline.run import groups, in_threads
+from moeconv.progress import Progress
+from moeconv.storage.tensors import CPU, is_finite, read_chunks
+from moeconv.weights.matrices import load_matrices, load_scalars
+from moeconv.weights.mlps import StoredMlps
+from moeconv.weights.model import Model
+
+# With these, a kernel's output would say nothing new.
+_UNRUNNABLE = ("not-finite", "scale-invalid", "global-scales-differ", "global-scale-inverted", "kernel-mismatch")
+
+
+@dataclass(frozen=True)
+class Sweep:
+    model: Model
+    findings: Findings
+    device: torch.device
+    gate: KernelGate
+    pairing: Pairing | None = None
+    _rms: dict[str, dict[str, dict[int, Tensor]]] = field(
+        default_factory=lambda: defaultdict(lambda: defaultdict(dict))
+    )
+    _computing: threading.Lock = field(default_factory=threading.Lock)
+
+    def run(self, progress: Progress) -> None:
+        steps = list(self._steps())
+        progress.start(sum(size for _, size in steps))
+
+        def do(step: Callable[[], None], size: int) -> None:
+            step()
+            progress.advance(size)
+
+        in_threads((partial(do, *step) for step in steps), self.device)
+        sizes = {}
+        for layer in self.model.layers:
+            for mlps in layer.mlps:
+                check_input_scales(self.model, layer, mlps, self.findings)
+                by_projection = self._rms[mlps.module].items()
+                sizes[mlps.module] = (
+                    mlps,
+                    {name: torch.cat([parts[at] for at in sorted(parts)]) for name, parts in by_projection},
+                )
+        check_sizes(sizes, self.findings)
+
+    @property
+    def _power_of_two(self) -> bool:
+        return bool(self.model.declaration and self.model.declaration.config.get("scale_fmt") == "ue8m0")
+
+    def _steps(self) -> Iterator[tuple[Callable[[], None], int]]:
+        rest = dict(self.model.weights)
+        for layer in self.model.layers:
+            for mlps in layer.mlps:
+                size = sum(rest.pop(name).nbytes for name in mlps.all_weights())
+                source = self.pairing.mlps(layer, mlps) if self.pairing else None
+                for chosen in groups(mlps, self.device, decoded=True):
+                    yield partial(self._experts, mlps, source, chosen), size * len(chosen) // mlps.count
+            for fused in layer.attention:
+                weights = [rest.pop(name) for name in fused]
+                yield partial(self._weights, weights), sum(weight.nbytes for weight in weights)
+        for weight in rest.values():
+            yield partial(self._weights, [weight]), weight.nbytes
+
+    def _experts(self, mlps: Mlps, source: StoredMlps | None, chosen: range) -> None:
+        experts = self.model.stored(mlps).load(self.model.folder, chosen, self.device)
+        folder = self.pairing.source.folder if self.pairing else self.model.folder
+        original = source.load(folder, chosen, self.device) if source else None
+        stacks = {name: Stack(stack, mlps.modules(name, chosen)) for name, stack in experts.projections.items()}
+
+        def siblings(projection: str) -> Iterator[Tensor]:
+            for at in range(mlps.count if source else 0):
+                assert source is not None
+                yield dense(source.load(folder, range(at, at + 1), self.device).projections[projection])
+
+        with self._computing:
+            for name, stack in stacks.items():
+                self._rms[mlps.module][name][chosen.start] = check_values(stack, self._power_of_two, self.findings)
+            check_shared_scale({name: stack for name, stack in stacks.items() if name != "down"}, self.findings)
+            if original:
+                looked = self.findings.has("weights-differ")  # searching a layer for each group would take too long
+                check_agreement(
+                    stacks, original.map(dense).projections, self.findings, (lambda _: iter(())) if looked else siblings
+                )
+            if mlps.role == "routed" and not self.findings.has(*_UNRUNNABLE):
+                try:
+                    self.gate.check(experts, mlps.module, chosen.start)
+                except GateError as error:
+                    self.findings.add("kernel-mismatch", mlps.module, str(error))
+
+    def _weights(self, fused: list[StoredWeight]) -> None:
+        folder, stacks = self.model.folder, {}
+        for weight in fused:
+            theirs = self.pairing.weight(weight) if self.pairing else None
+            if not weight.spelling and not (theirs and theirs.spelling):
+                tensor = weight.parts["values"]
+                if not all(is_finite(chunk, tensor.dtype) for chunk in read_chunks(folder, tensor)):
+                    self.findings.add("not-finite", tensor.name, "It holds a NaN or an infinity.")
+                if self.pairing and theirs:
+                    self.pairing.check_untouched(tensor, theirs.parts["values"])
+                continue
+            rows = range(weight.shape[0]) if len(weight.shape) == 3 else None
+            stack = Stack(load_matrices(folder, [weight], self.device, rows), [weight.module] * len(rows or [0]))
+            stacks[weight.name] = stack
+            scale = load_scalars(folder, [weight], "input_scale", CPU)
+            if scale is not None and not ((scale > 0) & scale.isfinite()).all():
+                self.findings.add(
+                    "input-scale-invalid", weight.parts["input_scale"].name, "It is zero, negative or not finite."
+                )
+            with self._computing:
+                check_values(stack, self._power_of_two, self.findings)
+                if self.pairing and theirs:
+                    original = dense(load_matrices(self.pairing.source.folder, [theirs], self.device, rows))
+                    check_agreement({"weight": stack}, {"weight": original}, self.findings, lambda _: iter(()))
+        if stacks:
+            check_shared_scale(stacks, self.findings)

@@ -1,0 +1,1 @@
+"""What others read about a checkpoint: its model card and its report page."""

@@ -1,0 +1,178 @@
+"""A small Hub on loopback, with the endpoints that huggingface-hub's client calls."""
+
+import base64
+import hashlib
+import json
+import re
+import threading
+from collections import Counter
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+WRITER, READER = "hf_writer_secret", "hf_reader_secret"
+_REPO = r"(?P<repo>[^/]+/[^/]+?)"
+
+
+class Hub(ThreadingHTTPServer):
+    daemon_threads = True
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.branches, self.private, self.commits, self.blobs = {}, {}, {}, {}
+        self.faults = []  # (route, "drop" or a status, calls to let through first), each used once
+        self.calls, self.sent = Counter(), Counter()
+        threading.Thread(target=self.serve_forever, kwargs={"poll_interval": 0.01}, daemon=True).start()
+
+    def commit(self, repo, files, branch="main"):
+        sha = hashlib.sha1(str(len(self.commits)).encode()).hexdigest()
+        self.commits[sha] = files
+        self.branches.setdefault(repo, {})[branch] = sha
+        return sha
+
+    def host(self, repo, folder):
+        return self.commit(repo, {path.name: path.read_bytes() for path in folder.iterdir()})
+
+    def files(self, repo, revision="main"):
+        return self.commits[self.branches[repo].get(revision, revision)]
+
+    def handle_error(self, *_):
+        """A client that has read enough hangs up."""
+
+
+class Handler(BaseHTTPRequestHandler):
+    ROUTES = (
+        ("GET", "/api/whoami-v2", "whoami"),
+        ("POST", "/api/repos/create", "create"),
+        ("POST", "/api/validate-yaml", "validate"),
+        ("GET", rf"/api/models/{_REPO}/tree/(?P<revision>[^/]+)", "tree"),
+        ("POST", rf"/api/models/{_REPO}/branch/(?P<name>.+)", "branch"),
+        ("POST", rf"/api/models/{_REPO}/preupload/(?P<revision>.+)", "preupload"),
+        ("POST", rf"/api/models/{_REPO}/commit/(?P<revision>.+)", "commit"),
+        ("GET", rf"/api/models/{_REPO}(/revision/(?P<revision>.+))?", "info"),
+        ("POST", rf"/{_REPO}\.git/info/lfs/objects/batch", "batch"),
+        ("PUT", "/blobs/(?P<name>.+)", "put"),
+        ("GET|HEAD", rf"/{_REPO}/resolve/(?P<revision>[^/]+)/(?P<name>.+)", "resolve"),
+    )
+
+    def dispatch(self):
+        hub, path = self.server, unquote(urlsplit(self.path).path)
+        self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        routes = (
+            (name, re.fullmatch(pattern, path)) for methods, pattern, name in self.ROUTES if self.command in methods
+        )
+        route, match = next(((name, match) for name, match in routes if match), (None, None))
+        if route is None:
+            return self.reply({}, 404)
+        hub.calls[route] += 1
+        self.dropping = False
+        for fault in [each for each in hub.faults if each[0] == route and hub.calls[route] > each[2]][:1]:
+            if self.command != "HEAD":
+                hub.faults.remove(fault)
+                if fault[1] != "drop":
+                    return self.reply({"error": "planted"}, fault[1], {"Retry-After": "0"})
+                if route != "resolve":
+                    return None
+                self.dropping = True
+        token, given = self.headers.get("Authorization", "").removeprefix("Bearer "), match.groupdict()
+        if token not in (WRITER, READER) and (route == "whoami" or self.command == "POST"):
+            return self.reply({"error": "Invalid credentials"}, 401)
+        if token == READER and self.command == "POST":
+            return self.reply({"error": "No write access"}, 403)
+        if "repo" in given and given["repo"] not in hub.branches:
+            return self.reply({}, 404, {"X-Error-Code": "RepoNotFound"})
+        if "revision" in given:
+            given["revision"] = given["revision"] or "main"
+            if given["revision"] not in (*hub.branches[given["repo"]], *hub.commits):
+                return self.reply({}, 404, {"X-Error-Code": "RevisionNotFound"})
+        return getattr(self, route)(hub, **given)
+
+    do_GET = do_HEAD = do_POST = do_PUT = dispatch
+
+    def reply(self, value, status=200, headers=()):
+        data = value if isinstance(value, bytes) else json.dumps(value).encode()
+        self.send_response(status)
+        for name, text in {"Content-Length": len(data), **dict(headers)}.items():
+            self.send_header(name, str(text))
+        self.end_headers()
+        data = b"" if self.command == "HEAD" else data[: len(data) // 2] if getattr(self, "dropping", False) else data
+        self.wfile.write(data)
+        return len(data)
+
+    def log_message(self, *_):
+        pass
+
+    def whoami(self, hub):
+        self.reply({"name": "owner", "type": "user", "orgs": []})
+
+    def validate(self, hub):
+        self.reply({})
+
+    def create(self, hub):
+        request = json.loads(self.body)
+        repo = f"{request['organization']}/{request['name']}"
+        if not (exists := repo in hub.branches):
+            hub.commit(repo, {".gitattributes": b""})
+            hub.private[repo] = request.get("visibility") == "private" or bool(request.get("private"))
+        self.reply({"url": f"{hub.url}/{repo}"}, 409 if exists else 200)
+
+    def info(self, hub, repo, revision):
+        siblings = [{"rfilename": name} for name in hub.files(repo, revision)]
+        sha = hub.branches[repo].get(revision, revision)
+        self.reply({"id": repo, "sha": sha, "private": hub.private.get(repo, False), "siblings": siblings})
+
+    def tree(self, hub, repo, revision):
+        files = hub.files(repo, revision).items()
+        self.reply(
+            [{"type": "file", "path": name, "size": len(data), "oid": sha256(data)[:40]} for name, data in files]
+        )
+
+    def branch(self, hub, repo, name):
+        hub.branches[repo].setdefault(name, hub.branches[repo]["main"])
+        self.reply({})
+
+    def preupload(self, hub, repo, revision):
+        paths = [file["path"] for file in json.loads(self.body)["files"]]
+        modes = {path: "lfs" if path.endswith(".safetensors") else "regular" for path in paths}
+        self.reply(
+            {"files": [{"path": path, "uploadMode": mode, "shouldIgnore": False} for path, mode in modes.items()]}
+        )
+
+    def batch(self, hub, repo):
+        objects = json.loads(self.body)["objects"]
+        for each in objects:
+            if each["oid"] not in hub.blobs:
+                each["actions"] = {"upload": {"href": f"{hub.url}/blobs/{each['oid']}"}}
+        self.reply({"transfer": "basic", "objects": objects})
+
+    def put(self, hub, name):
+        if sound := sha256(self.body) == name:
+            hub.blobs[name] = self.body
+        self.reply({}, 200 if sound else 400)
+
+    def commit(self, hub, repo, revision):
+        files = dict(hub.files(repo, revision))
+        for line in map(json.loads, self.body.splitlines()[1:]):
+            kind, value = line["key"], line["value"]
+            if kind == "deletedFile":
+                del files[value["path"]]
+            else:
+                files[value["path"]] = (
+                    hub.blobs[value["oid"]] if kind == "lfsFile" else base64.b64decode(value["content"])
+                )
+        sha = hub.commit(repo, files, revision)
+        self.reply({"commitOid": sha, "commitUrl": f"{hub.url}/{repo}/commit/{sha}"})
+
+    def resolve(self, hub, repo, revision, name):
+        headers = {"X-Repo-Commit": hub.branches[repo].get(revision, revision)}
+        if (data := hub.files(repo, revision).get(name)) is None:
+            return self.reply({}, 404, headers | {"X-Error-Code": "EntryNotFound"})
+        headers["ETag"], status = f'"{sha256(data)}"', 200
+        if span := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", "")):
+            start, stop = int(span[1]), int(span[2] or len(data) - 1) + 1
+            headers["Content-Range"], data, status = f"bytes {start}-{stop - 1}/{len(data)}", data[start:stop], 206
+        hub.sent[name] += self.reply(data, status, headers)
+
+
+def sha256(data):
+    return hashlib.sha256(data).hexdigest()
