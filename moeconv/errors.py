@@ -1,6 +1,8 @@
 """The errors that moeconv raises on purpose. Each message names the cause and the remedy."""
 
+import importlib
 from collections.abc import Iterable
+from typing import Any
 
 
 class MoeconvError(Exception):
@@ -21,6 +23,13 @@ class Malformed(MoeconvError):
 
 def install_hint(extra: str) -> str:
     return f"run `pip install '.[{extra}]'` in the moeconv checkout"
+
+
+def require_extra(module: str, extra: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise MoeconvError(f"This needs {module}, which does not import ({error}): {install_hint(extra)}.") from error
 
 
 def listing(items: Iterable[object], most: int = 3) -> str:

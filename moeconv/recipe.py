@@ -1,5 +1,6 @@
 """The user's choices: which tensors get which format, rounded how, for which engine."""
 
+import json
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ from moeconv import schema
 from moeconv.dialects.registry import DIALECTS
 from moeconv.dialects.spelling import ENGINES
 from moeconv.errors import MoeconvError
-from moeconv.numerics.formats import target_formats
+from moeconv.numerics.formats import Format, all_formats, target_formats
 from moeconv.numerics.rounding import ROUNDINGS
 from moeconv.resources import data_files
 
@@ -26,6 +27,7 @@ class Override:
 @dataclass(frozen=True)
 class Recipe:
     origin: str = "The options"  # leads each error
+    calibrated: bool = False  # whether there is text; like the origin, it is no key of a file
     version: int = RECIPE_VERSION
     description: str = ""
     format: str | None = None  # of the routed experts
@@ -42,9 +44,22 @@ class Recipe:
 
     def settings(self) -> dict[str, Any]:
         """What differs from the defaults, as a recipe file would spell it."""
-        default = Recipe(origin=self.origin, description=self.description)
+        default = Recipe(origin=self.origin, calibrated=self.calibrated, description=self.description)
         values = vars(self) | {"overrides": [vars(override) for override in self.overrides]}
         return {"version": self.version} | {key: values[key] for key in values if vars(self)[key] != vars(default)[key]}
+
+    def as_toml(self) -> str:
+        settings = self.settings()
+        tables = [settings, *settings.pop("overrides", [])]
+        return "\n[[overrides]]\n".join(
+            "".join(f"{key} = {json.dumps(value)}\n" for key, value in table.items()) for table in tables
+        )
+
+    def format_named(self, name: str) -> Format | None:
+        if name == UNQUANTIZED:
+            return None
+        fmt = target_formats()[str(self.format) if name == SAME else name]
+        return all_formats()[fmt.calibrated] if self.calibrated and fmt.calibrated else fmt
 
 
 def presets() -> dict[str, Recipe]:
@@ -70,7 +85,7 @@ def _read(path: Path, origin: str) -> Recipe:
     table = schema.lower_keys(schema.read_toml(path), origin)
     if (version := table.get("version", RECIPE_VERSION)) != RECIPE_VERSION:
         raise MoeconvError(f"{origin} has version {version!r}; this moeconv reads {RECIPE_VERSION}. Upgrade moeconv.")
-    recipe = replace(schema.build(Recipe, table, f"{origin}: ", hidden=("origin",)), origin=origin)
+    recipe = replace(schema.build(Recipe, table, f"{origin}: ", hidden=("origin", "calibrated")), origin=origin)
     for key in ("keep_first_layers", "keep_last_layers"):
         if getattr(recipe, key) < 0:
             raise MoeconvError(f"{origin}: {key} is negative. Give a number of layers.")

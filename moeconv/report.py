@@ -47,6 +47,18 @@ class LayerReport:
     kernel_error: float | None = None  # of the worst expert
     input_scale: float | None = None
     down_input_scale: float | None = None
+    input_scale_origin: str | None = None  # "estimated", "measured" or "from the source"
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """What calibration saw."""
+
+    text: str
+    tokens: int
+    generated_tokens: int
+    headroom: float  # of the input scales, over the largest input
+    expert_tokens: dict[str, list[int]]  # by module
 
 
 @dataclass(frozen=True)
@@ -89,7 +101,10 @@ class Report:
     rounding: str | None = None
     backend: str | None = None
     device: str | None = None
-    input_scales: str | None = None  # "estimated" or "from the source"
+    input_scales: str | None = None  # the layers' origins, in words
+    calibration: Coverage | None = None
+    sensitivity: dict[str, float] | None = None  # by module: the KL when it alone is quantized
+    fingerprint: str | None = None  # of all that decides the bytes
     layers: list[LayerReport] = field(default_factory=list)
     checks: list[Check] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)

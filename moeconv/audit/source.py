@@ -5,15 +5,19 @@ import re
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from moeconv.audit.findings import Findings
 from moeconv.dialects.stored import KV_CACHE_SCALES, StoredWeight
+from moeconv.experts import ExpertWeights
 from moeconv.families.structure import Layer, Mlps
 from moeconv.storage.checkpoint import CONFIG
 from moeconv.storage.header import FLOAT_DTYPES, TensorInfo
-from moeconv.storage.tensors import read_chunks, read_stack, rows_of
+from moeconv.storage.tensors import read_stack, rows_of, span_of
+from moeconv.storage.transfer import read_chunks
 from moeconv.weights.mlps import StoredMlps
 from moeconv.weights.model import Model
+from moeconv.weights.rescaling import Rescaling, can_rescale, rescaled
 
 # Settings that saving may change without changing the answers.
 _INCIDENTAL = re.compile(
@@ -26,6 +30,7 @@ class Pairing:
     def __init__(self, model: Model, source: Model, findings: Findings) -> None:
         self.source, self._model, self._findings = source, model, findings
         self._mlps = {(layer.draft, layer.index, mlps.role): mlps for layer in source.layers for mlps in layer.mlps}
+        self._rescalings = [Rescaling(each.checkpoint.files) for each in (model, source)]
         self._weights = {_key(name): weight for name, weight in source.weights.items()}
 
     def check_inventory(self) -> None:
@@ -55,6 +60,13 @@ class Pairing:
         self._findings.add("weights-differ", mlps.module, "The source has no such module, or one of another shape.")
         return None
 
+    def as_quantized(self, mlps: Mlps, chosen: range, source: ExpertWeights[Tensor]) -> ExpertWeights[Tensor]:
+        """The source's experts, after any rescaling that calibration recorded. Any record keeps their function."""
+        ours, theirs = (record.steps(mlps) for record in self._rescalings)
+        if ours is None or not can_rescale(source.activation):
+            return source
+        return rescaled(source, (ours.int() - (0 if theirs is None else theirs.int()))[chosen.start : chosen.stop])
+
     def weight(self, ours: StoredWeight) -> StoredWeight | None:
         theirs = self._weights.get(_key(ours.name))
         if theirs and theirs.shape == ours.shape:
@@ -67,7 +79,7 @@ class Pairing:
     def check_untouched(self, ours: TensorInfo, theirs: TensorInfo) -> None:
         folders = self._model.folder, self.source.folder
         if ours.dtype == theirs.dtype:
-            chunks = zip(read_chunks(folders[0], ours), read_chunks(folders[1], theirs), strict=True)
+            chunks = zip(read_chunks(folders[0], span_of(ours)), read_chunks(folders[1], span_of(theirs)), strict=True)
             if any(bytes(mine) != bytes(original) for mine, original in chunks):
                 self._findings.add("tensor-changed", ours.name, "Its bytes differ from the source's.")
             return

@@ -19,9 +19,10 @@ from moeconv.errors import GateError
 from moeconv.families.structure import Mlps
 from moeconv.gate.kernel_gate import KernelGate
 from moeconv.numerics.tensor import dense
-from moeconv.pipeline.run import groups, in_threads
+from moeconv.pipeline.budget import Budget
 from moeconv.progress import Progress
-from moeconv.storage.tensors import CPU, is_finite, read_chunks
+from moeconv.storage.tensors import CPU, is_finite, span_of
+from moeconv.storage.transfer import read_chunks
 from moeconv.weights.matrices import load_matrices, load_scalars
 from moeconv.weights.mlps import StoredMlps
 from moeconv.weights.model import Model
@@ -36,6 +37,7 @@ class Sweep:
     findings: Findings
     device: torch.device
     gate: KernelGate
+    budget: Budget
     pairing: Pairing | None = None
     _rms: dict[str, dict[str, dict[int, Tensor]]] = field(
         default_factory=lambda: defaultdict(lambda: defaultdict(dict))
@@ -50,7 +52,7 @@ class Sweep:
             step()
             progress.advance(size)
 
-        in_threads((partial(do, *step) for step in steps), self.device)
+        self.budget.in_threads(partial(do, *step) for step in steps)
         sizes = {}
         for layer in self.model.layers:
             for mlps in layer.mlps:
@@ -72,7 +74,7 @@ class Sweep:
             for mlps in layer.mlps:
                 size = sum(rest.pop(name).nbytes for name in mlps.all_weights())
                 source = self.pairing.mlps(layer, mlps) if self.pairing else None
-                for chosen in groups(mlps, self.device, decoded=True):
+                for chosen in self.budget.groups(mlps):
                     yield partial(self._experts, mlps, source, chosen), size * len(chosen) // mlps.count
             for fused in layer.attention:
                 weights = [rest.pop(name) for name in fused]
@@ -95,14 +97,14 @@ class Sweep:
             for name, stack in stacks.items():
                 self._rms[mlps.module][name][chosen.start] = check_values(stack, self._power_of_two, self.findings)
             check_shared_scale({name: stack for name, stack in stacks.items() if name != "down"}, self.findings)
-            if original:
+            if original and self.pairing:
+                values = self.pairing.as_quantized(mlps, chosen, original.map(dense))
                 looked = self.findings.has("weights-differ")  # searching a layer for each group would take too long
-                check_agreement(
-                    stacks, original.map(dense).projections, self.findings, (lambda _: iter(())) if looked else siblings
-                )
+                check_agreement(stacks, values.projections, self.findings, (lambda _: iter(())) if looked else siblings)
             if mlps.role == "routed" and not self.findings.has(*_UNRUNNABLE):
                 try:
-                    self.gate.check(experts, mlps.module, chosen.start)
+                    if checked := self.gate.check(experts, mlps.module, chosen.start):
+                        self.gate.count(checked[0], experts.count, checked[1])
                 except GateError as error:
                     self.findings.add("kernel-mismatch", mlps.module, str(error))
 
@@ -112,7 +114,7 @@ class Sweep:
             theirs = self.pairing.weight(weight) if self.pairing else None
             if not weight.spelling and not (theirs and theirs.spelling):
                 tensor = weight.parts["values"]
-                if not all(is_finite(chunk, tensor.dtype) for chunk in read_chunks(folder, tensor)):
+                if not all(is_finite(chunk, tensor.dtype) for chunk in read_chunks(folder, span_of(tensor))):
                     self.findings.add("not-finite", tensor.name, "It holds a NaN or an infinity.")
                 if self.pairing and theirs:
                     self.pairing.check_untouched(tensor, theirs.parts["values"])

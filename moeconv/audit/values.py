@@ -8,11 +8,11 @@ from torch import Tensor
 
 from moeconv.audit.findings import Findings
 from moeconv.dialects.spelling import ENGINES
+from moeconv.gate.agreement import block_sums
 from moeconv.gate.mistakes import swizzle_scales
-from moeconv.numerics.tensor import Matrices, QuantizedTensor, look_up
+from moeconv.numerics.tensor import Matrices, QuantizedTensor, look_up, piece_size
 
 _ABSURD_RMS = 100.0  # trained weights lie near 0.02
-_CPU_PIECE = 2**20
 
 
 @dataclass(frozen=True)
@@ -26,12 +26,6 @@ class Stack:
         """`where` is true somewhere in each matrix that has the finding."""
         indices = where.reshape(len(where), -1).any(1).nonzero().flatten().tolist()
         findings.add(code, (self.names[index] for index in indices), detail, engines)
-
-
-def piece_size(matrices: Matrices) -> int:
-    """How many matrices to work on at once. On a CPU, few enough for the temporaries to stay in the cache."""
-    count, rows, columns = matrices.shape
-    return max(_CPU_PIECE // (rows * columns), 1) if matrices.device.type == "cpu" else count
 
 
 def check_values(stack: Stack, power_of_two: bool, findings: Findings) -> Tensor:
@@ -115,13 +109,8 @@ def _code_energy(stack: QuantizedTensor) -> Tensor:
     """Each block's sum of squared codes."""
     _, rows, columns = stack.shape
     height, width = stack.coding.block_of(rows, columns)
-    pieces = []
-    for codes in stack.codes.split(piece_size(stack)):
-        squares = look_up(stack.coding.element_type, codes).square_()
-        if rows % height or columns % width:
-            squares = torch.nn.functional.pad(squares, (0, -columns % width, 0, -rows % height))
-        pieces.append(squares.unflatten(2, (-1, width)).sum(3).unflatten(1, (-1, height)).sum(2))
-    return torch.cat(pieces)
+    pieces = (look_up(stack.coding.element_type, codes).square_() for codes in stack.codes.split(piece_size(stack)))
+    return torch.cat([block_sums(squares, height, width) for squares in pieces])
 
 
 def _alignment(energy: Tensor, scales: Tensor) -> Tensor:

@@ -34,10 +34,19 @@ validate = click.option(
 )
 private = click.option("--private", is_flag=True, help="Make a new repository private.")
 base_model = click.option("--base-model", metavar="HUB_ID", help="For the card, when the source was a folder.")
+max_memory = click.option("--max-memory", metavar="SIZE", help="By default 1.5GB on a CPU, and 8GB on a GPU.")
+text_size = together(
+    click.option("--samples", type=int, help="How many sequences of text to use."),
+    click.option("--sequence-length", type=int, help="Tokens in each. By default 512."),
+    click.option("--trust-remote-code", is_flag=True, help="Let the model's own tokenizer code run."),
+)
 output = together(
     click.option("-o", "--output", metavar="DIR", help="By default a new folder here, named after the model."),
     click.option("--overwrite", is_flag=True, help="Replace moeconv's own earlier output in that folder."),
-    click.option("--max-shard-size", metavar="SIZE", help="Such as 200MB. By default 5GB."),
+    click.option(
+        "--max-shard-size", metavar="SIZE", help="Such as 200MB. By default a twelfth of the model, from 250MB to 5GB."
+    ),
+    max_memory,
     click.option("--dry-run", is_flag=True, help="Show what would be written, from the headers alone."),
     as_json,
 )

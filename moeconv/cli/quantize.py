@@ -15,11 +15,26 @@ from moeconv.numerics.formats import target_formats
     "--recipe", metavar="NAME|FILE", help="A preset from `moeconv recipes`, or a TOML file. Flags override it."
 )
 @options.dialect
-@click.option("--rounding", metavar="absmax|search", help="How 4-bit scales are chosen. By default `search`.")
+@click.option(
+    "--rounding",
+    metavar="absmax|search|weighted|gptq",
+    help="For 4-bit formats. By default `search`, or `gptq` with --calibration.",
+)
+@click.option(
+    "--calibration", metavar="FILE|DATASET", help="Plain text, JSONL, or a Hub data set as owner/name[:config[:split]]."
+)
+@options.text_size
+@click.option("--generated-samples", type=int, help="Sequences that the model writes itself, to vary the text.")
+@click.option(
+    "--target-bits", type=float, help="Keep the most sensitive layers wider, within these bits per expert weight."
+)
 @click.option(
     "--power-of-two-scales/--no-power-of-two-scales", default=None, help="For fp8-block: scales that DeepGEMM keeps."
 )
 @options.output
+@click.option(
+    "--keep-source/--no-keep-source", default=None, help="Whether shards fetched from the Hub stay in its cache."
+)
 @options.device
 @click.option("--backend", metavar="cpu|triton|torch|modelopt", help="By default the fastest on the device.")
 @options.validate
@@ -31,4 +46,4 @@ from moeconv.numerics.formats import target_formats
 @options.base_model
 def quantize(as_json: bool, **given: Any) -> None:
     """Quantize MODEL, a folder or a Hub id."""
-    run_job(moeconv.quantize, as_json, given)
+    run_job(moeconv.quantize, as_json, given | {"distributed": True})

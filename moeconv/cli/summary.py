@@ -1,5 +1,6 @@
 """Runs a job that writes a checkpoint, and prints how it went."""
 
+import os
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -11,6 +12,9 @@ from moeconv.units import show_size
 
 
 def run_job(job: Callable[..., Report], as_json: bool, options: dict[str, Any]) -> None:
+    if options.get("distributed") and os.environ.get("RANK", "0") != "0" and "MASTER_ADDR" in os.environ:
+        job(**given(options))  # the first rank speaks for all
+        return
     with TerminalProgress() as progress:
         report = job(**given(options), progress=progress)
     if as_json:
@@ -35,8 +39,14 @@ def summarize(report: Report) -> None:
         expert = f", expert {worst.expert_errors.index(error)}" if len(worst.expert_errors) > 1 else ""
         rows.append(("Worst error", f"{error:.4f} relative L2, in {worst.module}{expert}"))
         if report.source.formats:
-            counts = Counter(layer.fidelity for layer in measured)
-            rows.append(("Fidelity", ", ".join(f"{name} in {count} modules" for name, count in counts.items())))
+            kinds = Counter(layer.fidelity for layer in measured)
+            rows.append(("Fidelity", ", ".join(f"{name} in {count} modules" for name, count in kinds.items())))
+    if seen := report.calibration:
+        counts = sorted(count for layer in seen.expert_tokens.values() for count in layer)
+        spread = f"per expert: least {counts[0]:,}, median {counts[len(counts) // 2]:,}"
+        rows.append(
+            ("Calibration", f"{seen.tokens:,} tokens of {seen.text} and {seen.generated_tokens:,} generated; {spread}")
+        )
     if report.input_scales:
         rows.append(("Input scales", report.input_scales))
     rows += [

@@ -43,6 +43,7 @@ class Family:
 
     name: str
     aliases: tuple[str, ...] = ()
+    transformers_type: str | None = None  # its `model_type` there, if that is another
     block: str = "mlp"
     router: str = "gate"
     gate: str = "gate_proj"

@@ -46,6 +46,17 @@ class Mlps:
     def all_weights(self) -> list[str]:
         return list(dict.fromkeys(name for projection in self.projections for name in self.weights(projection)))
 
+    @property
+    def expert_bytes(self) -> int:
+        """In BF16."""
+        return 2 * len(self.projections) * self.hidden * self.intermediate
+
+    def groups(self, most_bytes: int) -> list[range]:
+        """Of at most this size in BF16. Equal where they can be, since a kernel compiles anew for each size."""
+        most = max(most_bytes // self.expert_bytes, 1)
+        size = next((size for size in range(min(most, self.count), most // 2, -1) if self.count % size == 0), most)
+        return [range(start, min(start + size, self.count)) for start in range(0, self.count, size)]
+
     def shape(self, projection: str) -> tuple[int, int]:
         return (self.hidden, self.intermediate) if projection == "down" else (self.intermediate, self.hidden)
 

@@ -11,6 +11,7 @@ from moeconv.gate.fused import check_kernel
 from moeconv.kernels.choice import KernelChoice, KernelLimit, arch_of
 from moeconv.kernels.kernel import Kernel
 from moeconv.kernels.layer import caller, unavailable
+from moeconv.kernels.table import KERNELS
 from moeconv.numerics.formats import Format
 from moeconv.numerics.tensor import Matrices, QuantizedTensor
 from moeconv.progress import Progress
@@ -25,6 +26,7 @@ class KernelGate:
         self._choice = KernelChoice(choice.kernel, choice.arch or arch_of(device))
         self._candidates: dict[Kind, list[Kernel]] = {}
         self._runners: dict[Any, Any] = {}
+        self._working: set[Kernel] = set()
         self._checked: Counter[Kernel] = Counter()
         self._worst: dict[Kernel, float] = {}
         self._reasons: list[str] = []
@@ -46,22 +48,24 @@ class KernelGate:
             which = f"layout checked, kernel not run: for {fitting[0].label}, " if asked else ""
             self._go_without(f"{which}{unavailable(fitting[0], self._device)}")
 
-    def check(self, experts: ExpertWeights[Matrices], module: str, first: int) -> float | None:
-        """The worst expert's error, or None if no kernel ran."""
+    def check(self, experts: ExpertWeights[Matrices], module: str, first: int) -> tuple[str, float] | None:
+        """The kernel's id and the worst expert's error, or None if none ran."""
         fmt = experts.up.format if isinstance(experts.up, QuantizedTensor) else None
         self.prepare(kind := (fmt, experts.activation, experts.down_bias is not None))
         candidates = self._candidates[kind]
         while candidates:
             kernel = candidates[0]
             try:
-                if not self._checked[kernel] and (warning := caller(kernel).first_call(kernel, self._choice.arch or 0)):
+                if kernel not in self._working and (
+                    warning := caller(kernel).first_call(kernel, self._choice.arch or 0)
+                ):
                     self._progress.notice(warning)
                 worst = float(check_kernel(kernel, experts, module, first, self._runners).max())
             except (GateError, torch.OutOfMemoryError):
                 raise
             except Exception as error:  # no compiler, or a shape that it refuses: the kernel's limit, not a fault
                 cause = f"kernel {kernel.label} could not run ({(str(error).strip() or repr(error)).splitlines()[0]})"
-                if self._checked[kernel]:
+                if kernel in self._working:
                     raise MoeconvError(
                         f"{module}: {cause}, though it had before. Check the GPU, then retry."
                     ) from error
@@ -71,10 +75,19 @@ class KernelGate:
                 else:
                     self._go_without(f"the {cause}. `moeconv kernels` shows what it needs")
             else:
-                self._checked[kernel] += experts.count
-                self._worst[kernel] = max(worst, self._worst.get(kernel, 0.0))
-                return worst
+                self._working.add(kernel)
+                return kernel.id, worst
         return None
+
+    def count(self, kernel_id: str, experts: int, worst: float) -> None:
+        """Enter a check in the record. It may have been another rank's, or an interrupted run's."""
+        kernel = KERNELS[kernel_id]
+        self._checked[kernel] += experts
+        self._worst[kernel] = max(worst, self._worst.get(kernel, 0.0))
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        return self._validate, self._choice
 
     def outcomes(self) -> list[tuple[bool, str]]:
         """Whether a kernel ran, and the particulars."""

@@ -5,10 +5,11 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
-from moeconv.errors import GateError, MoeconvError
+from moeconv.errors import GateError, Malformed
+from moeconv.gate.agreement import disagreeing
 from moeconv.numerics.backends import Backend
 from moeconv.numerics.deviation import Deviation, run_length
-from moeconv.numerics.tensor import QuantizedTensor
+from moeconv.numerics.tensor import Matrices, QuantizedTensor
 
 # Beside a matrix's largest weight, anything this small may round to zero: E4M3's range ends there.
 _NEGLIGIBLE = 1e-5
@@ -20,8 +21,10 @@ Describe = Callable[[str, int], str]  # from a stack's key and a matrix's index
 def require_finite(values: Tensor, name: str) -> None:
     if not (finite := values.isfinite()).all():
         first = (~finite).nonzero()[0].tolist()
-        raise MoeconvError(
-            f"{name} holds a NaN or infinite weight, at {first}. The source is damaged: download or export it again."
+        raise Malformed(
+            "not-finite",
+            name,
+            f"{name} holds a NaN or infinite weight, at {first}. The source is damaged: download or export it again.",
         )
 
 
@@ -46,5 +49,21 @@ def check_weights(
                 f"{describe(name, index)} does not decode to its source: some of its weights are further off than "
                 f"{fmt.name}'s bound of {fmt.error_bound}, and its relative error is "
                 f"{deviation.relative_error[index]:.4f}. Nothing was written. Try --backend torch, and report this."
+            )
+    return deviations
+
+
+def check_fitted_weights(
+    sources: Mapping[str, Tensor], fitted: Mapping[str, Matrices], backend: Backend, describe: Describe
+) -> dict[str, Deviation]:
+    """Fitting to text moves weights on purpose, so they are held to what `verify` allows any tool."""
+    deviations = {}
+    for name, stack in fitted.items():
+        assert isinstance(stack, QuantizedTensor)
+        deviations[name] = backend.measure(sources[name], stack)
+        for index in disagreeing(stack, sources[name]).nonzero().flatten().tolist():
+            raise GateError(
+                f"{describe(name, index)} was fitted too far from its source, with a relative error of "
+                f"{deviations[name].relative_error[index]:.4f}. Calibrate on more text, or pass --rounding weighted."
             )
     return deviations

@@ -6,12 +6,11 @@ from moeconv import schema
 from moeconv.dialects.registry import DIALECTS
 from moeconv.dialects.spelling import ENGINES
 from moeconv.errors import MoeconvError
-from moeconv.jobs.job import DEFAULT_SHARD_SIZE, Job, command_line, explained, output_folder
+from moeconv.jobs.job import Job, command_line, explained, output_folder
 from moeconv.pipeline.quantizer import choose_device
 from moeconv.plan.conversion import plan_conversion, plan_dequantization
 from moeconv.progress import Progress
 from moeconv.report import Report
-from moeconv.units import parse_size
 from moeconv.weights.model import open_model
 
 
@@ -24,7 +23,8 @@ def convert(
     engine: str | None = None,
     revision: str | None = None,
     family: str | Path | None = None,
-    max_shard_size: int | str = DEFAULT_SHARD_SIZE,
+    max_shard_size: int | str | None = None,
+    max_memory: int | str | None = None,
     overwrite: bool = False,
     dry_run: bool = False,
     progress: Progress | None = None,
@@ -34,12 +34,12 @@ def convert(
         raise MoeconvError(f"Say what to convert to, with --dialect ({', '.join(DIALECTS)}) or --engine.")
     dialect = dialect and schema.choose(dialect, DIALECTS, "The dialect")
     engine = engine and schema.choose(engine, ENGINES, "The engine")
-    plan = plan_conversion(open_model(model, revision, family), dialect, engine, parse_size(max_shard_size))
+    plan = plan_conversion(open_model(model, revision, family), dialect, engine, max_shard_size)
     command = command_line(
         "convert", model, dialect=dialect, engine=engine, revision=revision, family=family, output=output
     )
     folder = output_folder(output, plan, str(plan.dialect))
-    return Job(plan, command, folder, overwrite, progress or Progress()).run(dry_run)
+    return Job(plan, command, folder, overwrite, progress or Progress(), max_memory=max_memory).run(dry_run)
 
 
 @explained()
@@ -50,13 +50,14 @@ def dequantize(
     revision: str | None = None,
     family: str | Path | None = None,
     device: str | None = None,
-    max_shard_size: int | str = DEFAULT_SHARD_SIZE,
+    max_shard_size: int | str | None = None,
+    max_memory: int | str | None = None,
     overwrite: bool = False,
     dry_run: bool = False,
     progress: Progress | None = None,
 ) -> Report:
     """Decode a quantized checkpoint to BF16, in its family's original layout."""
-    plan = plan_dequantization(open_model(model, revision, family), parse_size(max_shard_size))
+    plan = plan_dequantization(open_model(model, revision, family), max_shard_size)
     command = command_line("dequantize", model, revision=revision, family=family, device=device, output=output)
     folder = output_folder(output, plan, plan.format)
-    return Job(plan, command, folder, overwrite, progress or Progress(), choose_device(device)).run(dry_run)
+    return Job(plan, command, folder, overwrite, progress or Progress(), choose_device(device), max_memory).run(dry_run)

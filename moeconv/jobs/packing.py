@@ -7,7 +7,7 @@ import torch
 from moeconv import schema
 from moeconv.errors import MoeconvError, listing
 from moeconv.gate.kernel_gate import VALIDATIONS, KernelGate
-from moeconv.jobs.job import DEFAULT_SHARD_SIZE, Job, command_line, explained, output_folder
+from moeconv.jobs.job import Job, command_line, explained, output_folder
 from moeconv.kernels.choice import KernelChoice, arch_of
 from moeconv.kernels.layer import PackedLayer
 from moeconv.kernels.table import BACKENDS
@@ -18,7 +18,6 @@ from moeconv.progress import Progress
 from moeconv.report import Report
 from moeconv.storage.checkpoint import open_checkpoint
 from moeconv.storage.hub import locate
-from moeconv.units import parse_size
 from moeconv.weights.model import open_model
 from moeconv.weights.packed_model import open_packed
 
@@ -34,7 +33,8 @@ def pack(
     family: str | Path | None = None,
     device: str | None = None,
     validate: str = "auto",
-    max_shard_size: int | str = DEFAULT_SHARD_SIZE,
+    max_shard_size: int | str | None = None,
+    max_memory: int | str | None = None,
     overwrite: bool = False,
     dry_run: bool = False,
     progress: Progress | None = None,
@@ -43,12 +43,12 @@ def pack(
     where, progress = choose_device(device), progress or Progress()
     choice = packing_choice(kernel, arch, where)
     gate = KernelGate(schema.choose(validate, VALIDATIONS, "The validation"), where, choice, progress)
-    plan = plan_packing(open_model(model, revision, family), choice, parse_size(max_shard_size))
+    plan = plan_packing(open_model(model, revision, family), choice, max_shard_size)
     command = command_line(
         "pack", model, kernel=kernel, arch=f"sm{choice.arch}", revision=revision, family=family, output=output
     )
     folder = output_folder(output, plan, f"{kernel}-sm{choice.arch}")
-    return Job(plan, command, folder, overwrite, progress, where, gate=gate).run(dry_run)
+    return Job(plan, command, folder, overwrite, progress, where, max_memory, gate=gate).run(dry_run)
 
 
 @explained()
@@ -58,16 +58,17 @@ def unpack(
     *,
     revision: str | None = None,
     device: str | None = None,
-    max_shard_size: int | str = DEFAULT_SHARD_SIZE,
+    max_shard_size: int | str | None = None,
+    max_memory: int | str | None = None,
     overwrite: bool = False,
     dry_run: bool = False,
     progress: Progress | None = None,
 ) -> Report:
     """Restore the tensors and config from which a packed checkpoint was made."""
-    plan = plan_unpacking(open_packed(open_checkpoint(locate(model, revision))), parse_size(max_shard_size))
+    plan = plan_unpacking(open_packed(open_checkpoint(locate(model, revision))), max_shard_size)
     command = command_line("unpack", model, revision=revision, output=output)
     folder = output_folder(output, plan, "unpacked")
-    return Job(plan, command, folder, overwrite, progress or Progress(), choose_device(device)).run(dry_run)
+    return Job(plan, command, folder, overwrite, progress or Progress(), choose_device(device), max_memory).run(dry_run)
 
 
 @explained()

@@ -15,7 +15,7 @@ from moeconv.publishing.records import hub_source, read_evaluation, read_report,
 from moeconv.storage.checkpoint import CONFIG, INDEX
 from moeconv.storage.hub import is_hub_id, locate
 from moeconv.storage.output import EVALUATION, REPORT, json_bytes
-from moeconv.storage.side_files import side_files
+from moeconv.storage.side_files import CHOSEN_RECIPE, side_files
 from moeconv.storage.upload import Destination
 from moeconv.weights.model import open_model
 
@@ -99,7 +99,7 @@ def push(
     names = [
         *subject.checkpoint.shards,
         *copied,
-        *(name for name in (INDEX, QUANT_FILE, EVALUATION, CONFIG) if name in files.sizes),
+        *(name for name in (INDEX, QUANT_FILE, CHOSEN_RECIPE, EVALUATION, CONFIG) if name in files.sizes),
     ]
     uploads: dict[str, Path | bytes] = {name: files.folder / name for name in names}
     uploads |= {CARD: card.encode()} | ({REPORT: json_bytes(report.to_dict())} if report else {})

@@ -1,18 +1,24 @@
 """The main job."""
 
+import os
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from moeconv import schema
+from moeconv.calibration.calibrator import Calibration
+from moeconv.calibration.sensitivity import within_bits
 from moeconv.errors import MoeconvError
 from moeconv.gate.kernel_gate import VALIDATIONS, KernelGate
+from moeconv.inference.texts import load_tokenizer, require_known_tokens, token_rows
 from moeconv.jobs import pushing
-from moeconv.jobs.job import DEFAULT_SHARD_SIZE, Job, command_line, explained, output_folder
+from moeconv.jobs.job import Job, command_line, explained, output_folder
 from moeconv.jobs.packing import packing_choice
 from moeconv.kernels.choice import KernelChoice
-from moeconv.numerics.formats import target_formats
+from moeconv.numerics.formats import all_formats, target_formats
+from moeconv.numerics.rounding import CALIBRATED_ROUNDINGS
 from moeconv.pipeline.quantizer import choose_device, choose_quantizer
+from moeconv.pipeline.team import joined, launched_as_team
 from moeconv.plan.packing import packed_plan
 from moeconv.plan.plan import Plan
 from moeconv.plan.quantization import plan_quantization
@@ -20,9 +26,24 @@ from moeconv.plan.work import Experts
 from moeconv.progress import Progress
 from moeconv.recipe import Recipe, load_recipe
 from moeconv.report import Report
+from moeconv.storage.side_files import CHOSEN_RECIPE
 from moeconv.storage.upload import Destination
-from moeconv.units import parse_size
-from moeconv.weights.model import open_model
+from moeconv.weights.model import Model, open_model
+
+SAMPLES, SEQUENCE_LENGTH = 32, 512
+_MOST_BYTES_TO_GENERATE = 100e9  # generating reads the whole model 64 times
+_NOT_IN_THE_COMMAND = (
+    "model",
+    "overwrite",
+    "dry_run",
+    "progress",
+    "distributed",
+    "max_memory",
+    "keep_source",
+    "push",
+    "private",
+    "base_model",
+)
 
 
 @explained()
@@ -36,68 +57,130 @@ def quantize(
     engine: str | None = None,
     rounding: str | None = None,
     power_of_two_scales: bool | None = None,
+    calibration: str | Path | None = None,
+    samples: int | None = None,
+    sequence_length: int | None = None,
+    generated_samples: int | None = None,
+    target_bits: float | None = None,
+    trust_remote_code: bool = False,
     revision: str | None = None,
     family: str | Path | None = None,
     device: str | None = None,
     backend: str | None = None,
-    validate: str = "auto",
+    validate: str | None = None,
     kernel: str | None = None,
     arch: str | None = None,
     packed: bool = False,
     push: str | None = None,
     private: bool = False,
     base_model: str | None = None,
-    max_shard_size: int | str = DEFAULT_SHARD_SIZE,
+    max_shard_size: int | str | None = None,
+    max_memory: int | str | None = None,
+    keep_source: bool = True,
+    distributed: bool = False,
     overwrite: bool = False,
     dry_run: bool = False,
     progress: Progress | None = None,
 ) -> Report:
-    """Quantize a folder or a Hub model. The arguments are the flags of `moeconv quantize`."""
-    flags = {"format": format, "dialect": dialect, "engine": engine, "rounding": rounding}
-    settings = load_recipe(recipe, **flags, power_of_two_scales=power_of_two_scales)
-    where, progress = choose_device(device, backend), progress or Progress()
+    """Quantize a folder or a Hub model. The arguments are the flags of `moeconv quantize`.
+
+    With `distributed`, every process of a torchrun launch must make this call, and they share the work.
+    """
+    given = {name: value for name, value in locals().items() if name not in _NOT_IN_THE_COMMAND}
+    command = command_line("quantize", model, **dict(sorted(given.items(), key=lambda item: item[0] == "output")))
+    flags = {name: given[name] for name in ("format", "dialect", "engine", "rounding", "power_of_two_scales")}
+    settings = replace(load_recipe(recipe, **flags), calibrated=calibration is not None)
+    shared = distributed and launched_as_team()
+    _require_consistent(given | {"push": push}, settings, shared)
+    where, progress = (
+        choose_device(device, backend, int(os.environ.get("LOCAL_RANK", 0)) if shared else None),
+        progress or Progress(),
+    )
     quantizer = choose_quantizer(where, backend, settings.rounding, settings.power_of_two_scales)
     choice = packing_choice(kernel, arch, where) if packed else KernelChoice.parse(kernel, arch)
-    gate = KernelGate(schema.choose(validate, VALIDATIONS, "The validation"), where, choice, progress)
-    shard_bytes = parse_size(max_shard_size)
+    gate = KernelGate(schema.choose(validate or "auto", VALIDATIONS, "The validation"), where, choice, progress)
 
-    if push and packed:
-        raise MoeconvError("No engine loads packed output, so it is not pushed. Leave out --push or --packed.")
-    if push:
-        Destination(push, private).prepare(create=False)
+    with joined(distributed) as team:
+        if push and team.leads:
+            Destination(push, private).prepare(create=False)
+        source = open_model(model, revision, family)
+        plan = plan_quantization(source, settings, max_shard_size)
+        _require_applicable(settings, plan)
+        main = all_formats()[plan.format]
+        if kernel:  # one that was asked for by name is not silently replaced by none
+            choice.fitting(main, source.activation, source.stored(source.routed[0][1]).has_biases)
+        details: dict[str, Any] = {"rounding": quantizer.rounding(main).name, "backend": quantizer.backend_name}
+        text = None
+        if calibration is not None:
+            details["rounding"] = settings.rounding or (
+                "gptq" if main.search and quantizer.backend.CAN_SEARCH else details["rounding"]
+            )
+            text = _calibration(source, calibration, given, details["rounding"], progress)
+        if push and team.leads and not dry_run:
+            Destination(push, private).prepare()  # only making the repository shows that the token may
+        if text and target_bits is not None and not dry_run:
+            source.checkpoint.files.fetch(source.checkpoint.shards)
+            settings, details["sensitivity"] = within_bits(
+                source, settings, target_bits, text.rows, quantizer, where, progress
+            )
+            plan = plan_quantization(source, settings, max_shard_size)
+        if packed:
+            plan = packed_plan(plan, choice, max_shard_size)
+        if "sensitivity" in details:
+            plan = replace(plan, configs=plan.configs | {CHOSEN_RECIPE: settings.as_toml().encode()})
 
-    source = open_model(model, revision, family)
-    plan = plan_quantization(source, settings, shard_bytes)
-    _require_applicable(settings, plan)
-    if packed:
-        plan = packed_plan(plan, choice, shard_bytes)
-    elif kernel:  # a kernel that was asked for by name is not silently replaced by none
-        for _, mlps in source.routed[:1]:
-            choice.fitting(target_formats()[plan.format], source.activation, source.stored(mlps).has_biases)
-    command = command_line(
-        "quantize", model, **flags, recipe=recipe, power_of_two_scales=power_of_two_scales, revision=revision,
-        family=family, device=device, backend=backend, validate=validate != "auto" and validate, kernel=kernel,
-        arch=arch, packed=packed, max_shard_size=max_shard_size != DEFAULT_SHARD_SIZE and max_shard_size, output=output,
-    )  # fmt: skip
-    folder = output_folder(output, plan, f"{plan.format}-packed" if packed else plan.format)
-    if push and not dry_run:
-        Destination(push, private).prepare()  # only making the repository shows that the token may
-    report = Job(plan, command, folder, overwrite, progress, where, quantizer, gate).run(
-        dry_run,
-        recipe=settings.settings(),
-        rounding=quantizer.rounding(target_formats()[plan.format]).name,
-        backend=quantizer.backend_name,
-        input_scales=_input_scale_origin(plan),
-    )
-    if push and not dry_run:
+        folder = output_folder(output, plan, f"{settings.format}-packed" if packed else str(settings.format))
+        job = Job(
+            plan, command, folder, overwrite, progress, where, max_memory, quantizer, gate, text, keep_source, team
+        )
+        report = job.run(dry_run, recipe=settings.settings(), **details)
+    if push and team.leads and not dry_run:
         options: dict[str, Any] = {"private": private, "base_model": base_model, "family": family, "device": str(where)}
         report = replace(report, pushed=pushing.push(folder, push, **options, progress=progress).commit)
     return report
 
 
+def _calibration(
+    model: Model, text: str | Path, given: dict[str, Any], rounding: str, progress: Progress
+) -> Calibration:
+    tokenizer = load_tokenizer(model, given["trust_remote_code"])
+    samples, length = (
+        default if given[name] is None else given[name]
+        for name, default in (("samples", SAMPLES), ("sequence_length", SEQUENCE_LENGTH))
+    )
+    rows = token_rows(text, tokenizer, samples, min(length, model.config.count("max_position_embeddings") or length))
+    require_known_tokens(rows, model)
+    if len(rows) < samples:
+        progress.notice(f"{text} gives only {len(rows)} samples of {rows.shape[1]} tokens, not {samples}.")
+    generated = given["generated_samples"]
+    if generated is None:
+        worth_it = rounding in CALIBRATED_ROUNDINGS and model.checkpoint.nbytes <= _MOST_BYTES_TO_GENERATE
+        generated = min(len(rows), SAMPLES * SEQUENCE_LENGTH // rows.shape[1] or 1) * worth_it
+    return Calibration(Path(text).name if Path(text).is_file() else str(text), tokenizer, rows, rounding, generated)
+
+
+def _require_consistent(given: dict[str, Any], recipe: Recipe, shared: bool) -> None:
+    needs_text = [
+        f"--{name.replace('_', '-')}"
+        for name in ("samples", "sequence_length", "generated_samples", "target_bits")
+        if given[name] is not None
+    ]
+    needs_text += [f"The rounding {recipe.rounding}"] * (recipe.rounding in CALIBRATED_ROUNDINGS)
+    problems = {
+        f"{next(iter(needs_text), '')} needs text. Pass --calibration FILE.": needs_text and not recipe.calibrated,
+        "--generated-samples is negative. Give 0 or more.": (given["generated_samples"] or 0) < 0,
+        "Calibration takes the layers in turn, so ranks cannot share it. Run it in one process.": shared
+        and recipe.calibrated,
+        "No engine loads packed output, so it is not pushed. Leave out --push or --packed.": given["push"]
+        and given["packed"],
+    }
+    for message in filter(problems.get, problems):
+        raise MoeconvError(message)
+
+
 def _require_applicable(recipe: Recipe, plan: Plan) -> None:
     formats = [fmt for work in plan.works if isinstance(work, Experts) and (fmt := work.target.format)]
-    formats.append(target_formats()[plan.format])
+    formats.append(all_formats()[plan.format])
     if recipe.power_of_two_scales and all(fmt.coding.scale_type != "f32" for fmt in formats):
         able = ", ".join(name for name, fmt in target_formats().items() if fmt.coding.scale_type == "f32")
         raise MoeconvError(f"Power-of-two scales are an option of {able}, not of {plan.format}. Leave it out.")
@@ -105,10 +188,3 @@ def _require_applicable(recipe: Recipe, plan: Plan) -> None:
         raise MoeconvError(
             f"{plan.format} is rounded by absmax only, not by {recipe.rounding}. Leave out the rounding."
         )
-
-
-def _input_scale_origin(plan: Plan) -> str | None:
-    scaled = [work for work in plan.works if isinstance(work, Experts) and work.target.has_input_scales]
-    if not scaled:
-        return None
-    return "from the source" if all(work.source.has_input_scales for work in scaled) else "estimated"

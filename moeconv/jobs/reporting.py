@@ -4,6 +4,7 @@ import json
 import platform
 import shlex
 from collections import defaultdict
+from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 
@@ -72,9 +73,14 @@ def versions() -> dict[str, str]:
     return {"moeconv": __version__, "python": platform.python_version(), **found}
 
 
-def checks_of(layers: list[LayerReport], gate: KernelGate | None) -> list[Check]:
+def finished_report(report: Report, layers: list[LayerReport], gate: KernelGate | None) -> Report:
+    origins = dict.fromkeys(layer.input_scale_origin for layer in layers if layer.input_scale_origin)
+    return replace(report, layers=layers, checks=_checks(layers, gate), input_scales=" and ".join(origins) or None)
+
+
+def _checks(layers: list[LayerReport], gate: KernelGate | None) -> list[Check]:
     matrices = sum(len(layer.errors) * len(layer.expert_errors) for layer in layers)
-    compared = f"all {matrices:,} quantized matrices decode to their source, within the format's bound"
+    compared = f"all {matrices:,} quantized matrices decode to their source, within their rounding's bound"
     kernels = gate.outcomes() if gate else []
     return [
         Check("weights", bool(matrices), compared if matrices else "this command rounds no weight to a new format"),

@@ -4,6 +4,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from moeconv import schema
 from moeconv.audit.compatibility import engine_rules
 from moeconv.audit.findings import Finding, Findings
@@ -16,6 +18,7 @@ from moeconv.errors import MoeconvError
 from moeconv.gate.kernel_gate import KernelGate
 from moeconv.jobs.job import explained
 from moeconv.kernels.choice import KernelChoice, parse_arch
+from moeconv.pipeline.budget import Budget
 from moeconv.pipeline.quantizer import choose_device
 from moeconv.progress import Progress
 from moeconv.report import Check, Support
@@ -89,14 +92,14 @@ def verify(
 
 
 def _check_values(
-    model: Model, source: Model | None, findings: Findings, gate: KernelGate, device: Any, progress: Progress
+    model: Model, source: Model | None, findings: Findings, gate: KernelGate, device: torch.device, progress: Progress
 ) -> list[Check]:
     for each in filter(None, (model, source)):
         each.checkpoint.files.fetch(each.checkpoint.shards)
     pairing = Pairing(model, source, findings) if source else None
     if pairing:
         pairing.check_inventory()
-    Sweep(model, findings, device, gate, pairing).run(progress)
+    Sweep(model, findings, device, gate, Budget.of(model, device), pairing).run(progress)
     if pairing and not findings.has("weights-differ", "halves-exchanged", "nibbles-exchanged"):
         findings.discard("weights-implausible")  # the source is like that too
     outcomes = gate.outcomes() or [(findings.has("kernel-mismatch"), "it stopped at the first fault in the values")]

@@ -10,6 +10,7 @@ from moeconv.dialects.stored import StoredWeight
 from moeconv.errors import MoeconvError, listing
 from moeconv.jobs.job import explained
 from moeconv.jobs.packing import packing_choice
+from moeconv.numerics.rounding import CALIBRATED_ROUNDINGS
 from moeconv.pipeline.quantizer import choose_device
 from moeconv.plan.quantization import plan_quantization
 from moeconv.plan.selection import list_units
@@ -59,8 +60,12 @@ class WeightSync:
         }
         if format or recipe or not (source.formats or packed or kernel):
             settings = load_recipe(recipe, format=format, **flags)
+            if settings.rounding in CALIBRATED_ROUNDINGS:
+                raise MoeconvError(
+                    f"The rounding {settings.rounding} needs text, which an update has none of. Use search."
+                )
             self._rounding = settings.rounding, settings.power_of_two_scales
-            self._targets, linears = _planned(plan_quantization(source, settings, 2**62).works)
+            self._targets, linears = _planned(plan_quantization(source, settings).works)
         else:
             made = checkpoint.files.read_json(REPORT).get("recipe") if REPORT in checkpoint.files.sizes else None
             given = (made if isinstance(made, dict) else {}) | {

@@ -73,7 +73,8 @@ class Format:
     search: Search | None = None
     hidden_multiple: int = 1
     intermediate_multiple: int = 1
-    source_only: bool = False  # read, decoded and moved between dialects, but not quantized to
+    calibrated: str | None = None  # the format that it becomes when there is text to measure inputs on
+    source_only: bool = False  # read, decoded and moved between dialects, but not asked for by name
 
 
 @cache
@@ -88,7 +89,3 @@ def all_formats() -> dict[str, Format]:
 
 def target_formats() -> dict[str, Format]:
     return {name: fmt for name, fmt in all_formats().items() if not fmt.source_only}
-
-
-def target_format(name: str, what: str = "The format") -> Format:
-    return target_formats()[schema.choose(name, target_formats(), what)]

@@ -20,11 +20,17 @@ def quantize_together(
         amax = backend.amax(stacks[0])
         for stack in stacks[1:]:
             amax = torch.maximum(amax, backend.amax(stack))
-        divisor = (rounding.search and rounding.search.global_divisor) or fmt.coding.largest
-        # On a GPU, torch divides by a Python number through its reciprocal, which rounds differently.
-        scale = (amax / torch.full_like(amax, divisor)).clamp_(min=MIN_GLOBAL_SCALE)
-        global_scale = scale.masked_fill_(amax == 0, 1.0)
+        global_scale = global_scale_for(amax, fmt, rounding)
     return [
         QuantizedTensor(fmt, *backend.encode(stack, fmt.coding, rounding, global_scale), global_scale)
         for stack in stacks
     ]
+
+
+def global_scale_for(amax: Tensor, fmt: Format, rounding: Rounding) -> Tensor | None:
+    if not fmt.coding.global_scale:
+        return None
+    divisor = (rounding.search and rounding.search.global_divisor) or fmt.coding.largest
+    # On a GPU, torch divides by a Python number through its reciprocal, which rounds differently.
+    scale = (amax / torch.full_like(amax, divisor)).clamp_(min=MIN_GLOBAL_SCALE)
+    return scale.masked_fill_(amax == 0, 1.0)

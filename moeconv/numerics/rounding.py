@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from moeconv.numerics.formats import Format, Search
 
-ROUNDINGS = ("absmax", "search")
+CALIBRATED_ROUNDINGS = ("weighted", "gptq")
+ROUNDINGS = ("absmax", "search", *CALIBRATED_ROUNDINGS)
 
 # vLLM raises FP8 block scales below 1e-10 without touching their codes. This is the next power of two.
 MIN_FLOAT_SCALE = 2.0**-33

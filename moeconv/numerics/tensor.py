@@ -125,3 +125,13 @@ Matrices = Tensor | QuantizedTensor
 def dense(matrices: Matrices, dtype: torch.dtype = torch.float32) -> Tensor:
     """Decoded to `dtype` if quantized, and otherwise as they are."""
     return matrices.decode(dtype) if isinstance(matrices, QuantizedTensor) else matrices
+
+
+def some_matrices(matrices: Matrices, chosen: slice) -> Matrices:
+    return matrices.map(itemgetter(chosen)) if isinstance(matrices, QuantizedTensor) else matrices[chosen]
+
+
+def piece_size(matrices: Matrices) -> int:
+    """How many matrices to work on at once. On a CPU, few enough for the temporaries to stay in the cache."""
+    count, rows, columns = matrices.shape
+    return max(_CPU_PIECE // (rows * columns), 1) if matrices.device.type == "cpu" else count

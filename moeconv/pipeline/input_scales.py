@@ -13,10 +13,10 @@ from torch import Tensor
 from moeconv.experts import ExpertWeights
 from moeconv.families.structure import Layer, Mlps
 from moeconv.numerics.formats import Format
+from moeconv.numerics.tensor import piece_size
 from moeconv.weights.model import Model
 
 _SMALLEST_AMAX = 2.0**-20  # for a layer of zeros
-_CPU_PIECE = 2**20
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ def down_input_bound(experts: ExpertWeights[Tensor], bound: InputBound) -> float
     if activation.kind == "clamped-swiglu":
         return activation.limit * (activation.limit + activation.beta)
     weight = bound.gain.square().to(experts.up.device)
-    step = max(_CPU_PIECE // experts.up[0].numel(), 1) if weight.is_cpu else experts.count
+    step = piece_size(experts.up)
     peaks = []
     for gate, up in zip(
         (experts.up if experts.gate is None else experts.gate).split(step), experts.up.split(step), strict=True

@@ -51,7 +51,9 @@ def choose_quantizer(device: torch.device, backend: str | None, rounding: str | 
     return Quantizer(name, rounding, power_of_two)
 
 
-def choose_device(name: str | torch.device | None, backend: str | None = None) -> torch.device:
+def choose_device(
+    name: str | torch.device | None, backend: str | None = None, local_rank: int | None = None
+) -> torch.device:
     """By default a GPU, if there is one and the back end runs on it."""
     text = str(name or "auto").strip().lower()
     if text == "auto":
@@ -66,4 +68,6 @@ def choose_device(name: str | torch.device | None, backend: str | None = None) -
         raise MoeconvError(
             f"The device {text} is not here: torch sees {torch.cuda.device_count()} GPUs. Use --device cpu."
         )
+    if local_rank is not None and not index:
+        return torch.device("cuda", local_rank % torch.cuda.device_count())
     return torch.device("cuda", int(index) if index else torch.cuda.current_device())

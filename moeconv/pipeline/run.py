@@ -1,80 +1,120 @@
-"""Splits a plan into tasks, runs them on threads, and gathers what they measured."""
+"""Fills a stage's shards: keeps what an earlier run finished, does the rest, and gathers what was measured."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from functools import partial
-from typing import TypeVar
 
-import torch
-
-from moeconv.families.structure import Mlps
-from moeconv.pipeline.layer_reports import layer_report
-from moeconv.pipeline.tasks import Outcome, Tasks
-from moeconv.plan.work import Copy, Experts, Linears, Work
+from moeconv.errors import MoeconvError
+from moeconv.pipeline.budget import Budget
+from moeconv.pipeline.outcome import Outcome, layer_report
+from moeconv.pipeline.schedule import Step, in_working_order, shares, steps_of
+from moeconv.pipeline.supply import Supply
+from moeconv.pipeline.tasks import Tasks
+from moeconv.pipeline.team import Team
+from moeconv.plan.work import Experts, Linears
 from moeconv.progress import Progress
 from moeconv.report import LayerReport
-
-T = TypeVar("T")
-# By device: threads, and the bytes that one group of experts has as BF16.
-_THREADS = {"cpu": 2, "cuda": 6}
-_GROUP_BYTES = {"cpu": 128 * 2**20, "cuda": 320 * 2**20}
+from moeconv.storage.journal import Entry, Journal
+from moeconv.units import show_size
 
 
-def run(tasks: Tasks, progress: Progress) -> list[LayerReport]:
-    """Fill the stage's shards."""
+@dataclass(frozen=True)
+class Run:
+    tasks: Tasks
+    budget: Budget
+    team: Team
+    journal: Journal
+    earlier: dict[str, Entry]
+    progress: Progress
+    droppable: set[str]  # source shards to delete once they are done with
+
+    def fill(self, fitted: dict[str, list[tuple[int, Outcome]]]) -> list[LayerReport]:
+        """`fitted` holds, by module, the groups that calibration has written already: their sizes and outcomes."""
+        steps = steps_of(self.tasks.plan, self.budget)
+        steps = [
+            step for step in steps if not (isinstance(step.work, Experts) and step.work.source.mlps.module in fitted)
+        ]
+        divided = shares(steps, self.team.size)
+        others = {
+            name
+            for rank, share in enumerate(divided)
+            if rank != self.team.rank
+            for step in share
+            for name in step.shards
+        }
+        entries = self._take(divided[self.team.rank], self.droppable - others)
+        self.journal.flush()
+        results = {
+            key: result
+            for each in self.team.gather({key: entry.result for key, entry in entries.items()})
+            for key, result in each.items()
+        }
+        if self.team.size > 1:
+            self._confirm(entries)
+
+        groups: dict[int, list[tuple[int, Outcome]]] = defaultdict(list)
+        for step in steps:
+            if outcome := Outcome.restored(results[step.key]):
+                groups[id(step.work)].append((len(step.chosen), outcome))
+        reports = []
+        for work in self.tasks.plan.works:
+            done = groups[id(work)] or (fitted.get(work.source.mlps.module) if isinstance(work, Experts) else None)
+            if done and isinstance(work, Experts | Linears):
+                reports.append(report := layer_report(work, [outcome for _, outcome in done]))
+                for count, outcome in done:
+                    if self.tasks.gate and outcome.kernel:
+                        self.tasks.gate.count(outcome.kernel, count, outcome.kernel_error or 0.0)
+                if self.team.leads and isinstance(work, Experts) and report.input_scale and report.down_input_scale:
+                    scales = report.input_scale, report.down_input_scale
+                    self.tasks.write(work.target.input_scale_pieces(*scales, self.tasks.plan.shards.tensors))
+        return reports
+
+    def _take(self, steps: list[Step], droppable: set[str]) -> dict[str, Entry]:
+        stage, files = self.tasks.stage, self.tasks.plan.model.checkpoint.files
+        candidates = [step for step in steps if step.key in self.earlier]
+        intact = self.budget.in_threads(partial(self.earlier[step.key].is_intact, stage) for step in candidates)
+        entries = {step.key: self.earlier[step.key] for step, sound in zip(candidates, intact, strict=True) if sound}
+        if candidates:
+            kept = show_size(sum(step.size for step in candidates if step.key in entries))
+            damaged = f" {len(candidates) - len(entries)} steps failed their checksum, and are done again." * (
+                not all(intact)
+            )
+            self.progress.notice(f"Resuming: {kept} of the source is converted already.{damaged}")
+
+        left = [step for step in steps if step.key not in entries]
+        downloading = not all((files.folder / name).exists() for name in self.tasks.plan.model.checkpoint.shards)
+        left = in_working_order(left, downloading)
+        self.progress.start(sum(step.size for step in left))
+        with Supply(files, (step.shards for step in left), droppable) as supply:
+
+            def take(step: Step) -> None:
+                self.team.check()
+                with supply.holding(step.shards):
+                    outcome, written = self.tasks.do(step.work, step.chosen)
+                entries[step.key] = Entry(written, outcome and vars(outcome))
+                self.journal.record(step.key, entries[step.key])
+                self.progress.advance(step.size)
+
+            self.budget.in_threads((partial(take, step) for step in left), on_error=supply.stop)
+        return entries
+
+    def _confirm(self, entries: dict[str, Entry]) -> None:
+        """Hosts that write to one file may overwrite each other's bytes where they meet, on some file systems."""
+        mine = {each.span.file for entry in entries.values() for each in entry.written}
+        shared = mine & {
+            name for rank, names in enumerate(self.team.gather(mine)) if rank != self.team.rank for name in names
+        }
+        for key, entry in entries.items():
+            if any(each.span.file in shared for each in entry.written) and not entry.is_intact(self.tasks.stage):
+                raise MoeconvError(
+                    f"{key} does not read back as it was written. Run the same command again to mend it."
+                )
+        self.team.gather(None)
+
+
+def create_shards(tasks: Tasks) -> None:
     for shard in tasks.plan.shards.shards:
-        with (tasks.stage / shard.name).open("wb") as file:
+        (path := tasks.stage / shard.name).touch()
+        with path.open("r+b") as file:
             file.write(shard.header)
             file.truncate(shard.nbytes)
-    steps = [(work, *step) for work in tasks.plan.works for step in _steps(tasks, work)]
-    progress.start(sum(size for _, _, size in steps))
-
-    def do(step: Callable[[], Outcome | None], size: int) -> Outcome | None:
-        outcome = step()
-        progress.advance(size)
-        return outcome
-
-    outcomes: dict[int, list[Outcome]] = defaultdict(list)
-    results = in_threads((partial(do, step, size) for _, step, size in steps), tasks.device)
-    for (work, _, _), outcome in zip(steps, results, strict=True):
-        if outcome:
-            outcomes[id(work)].append(outcome)
-
-    reports = []
-    for work in tasks.plan.works:
-        if isinstance(work, Experts | Linears) and outcomes[id(work)]:
-            reports.append(report := layer_report(work, outcomes[id(work)]))
-            if isinstance(work, Experts) and report.input_scale and report.down_input_scale:
-                scales = report.input_scale, report.down_input_scale
-                tasks.write(work.target.input_scale_pieces(*scales, tasks.plan.shards.tensors))
-    return reports
-
-
-def in_threads(steps: Iterable[Callable[[], T]], device: torch.device) -> list[T]:
-    """The first error, in the steps' order, cancels those that have not begun."""
-    pool = ThreadPoolExecutor(_THREADS[device.type])
-    try:
-        return [future.result() for future in [pool.submit(step) for step in steps]]
-    finally:
-        pool.shutdown(cancel_futures=True)
-
-
-def groups(mlps: Mlps, device: torch.device, decoded: bool = False) -> list[range]:
-    """Of one size where that is possible, since a kernel may compile anew for each. `decoded` is float32."""
-    expert_bytes = (4 if decoded else 2) * len(mlps.projections) * mlps.hidden * mlps.intermediate
-    most = max(_GROUP_BYTES[device.type] // expert_bytes, 1)
-    size = next((size for size in range(most, most // 2, -1) if mlps.count % size == 0), most)
-    return [range(start, min(start + size, mlps.count)) for start in range(0, mlps.count, size)]
-
-
-def _steps(tasks: Tasks, work: Work) -> Iterator[tuple[Callable[[], Outcome | None], int]]:
-    size = sum(tensor.nbytes for tensor in work.reads())
-    if isinstance(work, Experts):
-        mlps = work.source.mlps
-        for chosen in groups(mlps, tasks.device, work.source.format is not None):
-            yield partial(tasks.experts, work, chosen), size * len(chosen) // mlps.count
-    elif isinstance(work, Linears):
-        yield partial(tasks.linears, work), size
-    else:
-        yield partial(tasks.copy, work) if isinstance(work, Copy) else partial(tasks.stack, work), size

@@ -1,35 +1,29 @@
-"""Does one piece of work: a copy, some linears, or a group of one layer's experts."""
+"""Does one step: a copy, some linears, or a group of one layer's experts."""
 
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from moeconv.errors import MoeconvError
+from moeconv.errors import Malformed
 from moeconv.experts import ExpertWeights
 from moeconv.gate.kernel_gate import KernelGate
-from moeconv.gate.weights import check_weights, require_finite
-from moeconv.numerics.deviation import Deviation
+from moeconv.gate.weights import Describe, check_weights, require_finite
 from moeconv.numerics.formats import Format
 from moeconv.numerics.tensor import Matrices, QuantizedTensor, dense
-from moeconv.pipeline.input_scales import down_input_bound, input_bound
+from moeconv.pipeline.input_scales import down_input_bound, estimated_scale, input_bound
+from moeconv.pipeline.outcome import ESTIMATED, INHERITED, MEASURED, Outcome, errors_of
 from moeconv.pipeline.quantizer import Quantizer
 from moeconv.plan.plan import Plan
-from moeconv.plan.work import Copy, Experts, Linears, Stack
-from moeconv.storage.tensors import CPU, is_finite, read_chunks, read_stack, write_chunks, write_stack
+from moeconv.plan.work import Copy, Experts, Linears, Stack, Work
+from moeconv.storage.tensors import CPU, is_finite, read_stack, span_of, write_stack
+from moeconv.storage.transfer import Written, read_chunks, write_chunks
 from moeconv.weights.matrices import Piece, load_matrices, load_scalars, matrix_pieces, scalar_pieces
 
-
-@dataclass(frozen=True)
-class Outcome:
-    """What quantizing one group, or one set of linears, measured."""
-
-    errors: dict[str, list[tuple[float, float]]]  # by projection: each matrix's squared error and squared source
-    kernel_error: float | None = None
-    input_amax: tuple[float, float] | None = None  # of FC1's input and of down's
+Done = tuple[Outcome | None, list[Written]]
 
 
 @dataclass(frozen=True)
@@ -41,27 +35,51 @@ class Tasks:
     device: torch.device = CPU
     quantizer: Quantizer | None = None
     gate: KernelGate | None = None
+    # From calibration, headroom included: the largest input of each module. A layer's first expert stands for all.
+    input_amax: dict[str, float] = field(default_factory=dict)
     # Threads overlap reading and writing. The arithmetic is parallel by itself, and takes turns.
     computing: threading.Lock = field(default_factory=threading.Lock)
 
-    def copy(self, work: Copy) -> None:
+    def do(self, work: Work, chosen: range) -> Done:
+        if isinstance(work, Experts):
+            return self._experts(work, chosen)
+        if isinstance(work, Linears):
+            return self._linears(work)
+        return None, self._stack(work) if isinstance(work, Stack) else self._copy(work)
+
+    def finish(
+        self, work: Experts, chosen: range, experts: ExpertWeights[Matrices], outcome: Outcome | None
+    ) -> tuple[Outcome | None, list[Piece]]:
+        """The kernel's check, and then the very same tensors as they are to be written."""
+        if self.gate and work.needs_kernel:
+            kernel, error = self.gate.check(experts, work.source.mlps.module, chosen.start) or (None, None)
+            outcome = replace(outcome or Outcome(), kernel=kernel, kernel_error=error)
+        return outcome, list(work.target.pieces(experts, chosen, self.plan.shards.tensors))
+
+    def write(self, pieces: Iterable[Piece]) -> list[Written]:
+        return [each for places, tensor in pieces for each in write_stack(self.stage, places, tensor)]
+
+    def _copy(self, work: Copy) -> list[Written]:
         tensor = work.tensor
         is_weight = tensor.name.endswith(".weight") or len(tensor.shape) == 3 or ".experts." in tensor.name
 
         def checked(chunk: memoryview) -> memoryview:
             if is_weight and self.quantizer and not is_finite(chunk, tensor.dtype):
-                raise MoeconvError(
+                message = (
                     f"{tensor.name} holds a NaN or infinite weight. The source is damaged: download or export it again."
                 )
+                raise Malformed("not-finite", tensor.name, message)
             return chunk
 
-        chunks = map(checked, read_chunks(self.plan.model.folder, tensor))
-        write_chunks(self.stage, self.plan.shards.tensors[tensor.name], chunks)
+        chunks = map(checked, read_chunks(self.plan.model.folder, span_of(tensor)))
+        return write_chunks(self.stage, span_of(self.plan.shards.tensors[tensor.name]), chunks)
 
-    def stack(self, work: Stack) -> None:
-        self.write([([self.plan.shards.tensors[work.target.name]], read_stack(self.plan.model.folder, work.sources))])
+    def _stack(self, work: Stack) -> list[Written]:
+        return self.write(
+            [([self.plan.shards.tensors[work.target.name]], read_stack(self.plan.model.folder, work.sources))]
+        )
 
-    def linears(self, work: Linears) -> Outcome | None:
+    def _linears(self, work: Linears) -> Done:
         folder, placed, fmt = self.plan.model.folder, self.plan.shards.tensors, work.targets[0].format
         stacks = {weight.name: load_matrices(folder, [weight], self.device) for weight in work.sources}
         found = (load_scalars(folder, [weight], "input_scale", CPU) for weight in work.sources)
@@ -72,68 +90,65 @@ class Tasks:
                 values = {name: dense(stack) for name, stack in stacks.items()}
                 quantized = self.quantizer.quantize(stacks, values, fmt)
                 deviations = check_weights(values, quantized, self.quantizer.backend, lambda name, _: name)
-                stacks, outcome = dict(quantized), Outcome(_errors(deviations, stacks, quantized))
-                if input_scales:
+                stacks, outcome = dict(quantized), Outcome(errors_of(deviations, stacks, quantized))
+                if (amax := self.input_amax.get(work.sources[0].module)) is not None:
+                    input_scales = [torch.tensor([estimated_scale(amax, fmt)])] * len(stacks)
+                elif input_scales:
                     rescale = _largest(work.sources[0].format) / _largest(fmt)
                     input_scales = [torch.stack(input_scales).amax(0) * rescale] * len(stacks)
             elif fmt is None:
                 stacks = {name: _decoded(stack, name) for name, stack in stacks.items()}
-        for target in work.targets:
-            self.write(matrix_pieces([target], stacks[target.name], placed))
-        for target, scale in zip(work.targets, input_scales, strict=False):
-            self.write(scalar_pieces([target], "input_scale", scale, placed))
-        return outcome
+        pieces = [piece for target in work.targets for piece in matrix_pieces([target], stacks[target.name], placed)]
+        for at, target in enumerate(work.targets):
+            pieces += (
+                scalar_pieces([target], "input_scale", input_scales[at], placed)
+                if "input_scale" in target.parts
+                else ()
+            )
+        return outcome, self.write(pieces)
 
-    def experts(self, work: Experts, chosen: range) -> Outcome | None:
+    def _experts(self, work: Experts, chosen: range) -> Done:
         experts, outcome = work.source.load(self.plan.model.folder, chosen, self.device), None
         with self.computing:
             if self.quantizer and work.target.format:
                 experts, outcome = self._quantize(work, chosen, experts, self.quantizer, work.target.format)
             elif work.target.format is None:
                 experts = experts.map(lambda stack: _decoded(stack, work.source.mlps.module))
-            if self.gate and work.needs_kernel:
-                error = self.gate.check(experts, work.source.mlps.module, chosen.start)
-                outcome = replace(outcome or Outcome({}), kernel_error=error)
-            pieces = list(work.target.pieces(experts, chosen, self.plan.shards.tensors))
-        self.write(pieces)
-        return outcome
-
-    def write(self, pieces: Iterable[Piece]) -> None:
-        for places, tensor in pieces:
-            write_stack(self.stage, places, tensor)
+            outcome, pieces = self.finish(work, chosen, experts, outcome)
+        return outcome, self.write(pieces)
 
     def _quantize(
         self, work: Experts, chosen: range, source: ExpertWeights[Matrices], quantizer: Quantizer, fmt: Format
     ) -> tuple[ExpertWeights[Matrices], Outcome]:
         mlps, values = work.source.mlps, source.map(dense)
-
-        def describe(projection: str, index: int) -> str:
-            name = mlps.weights(projection, chosen[index : index + 1])[0]
-            return f"{name} (expert {chosen[index]}, {projection})" if mlps.fused else name
-
         quantized = quantizer.quantize(source.projections, values.projections, fmt)
-        deviations = check_weights(values.projections, quantized, quantizer.backend, describe)
-        amax = None
-        if work.target.has_input_scales and work.source.has_input_scales:
-            assert source.input_scale is not None and source.down_input_scale is not None
-            largest = _largest(work.source.format)
-            amax = float(source.input_scale.max()) * largest, float(source.down_input_scale.max()) * largest
-        elif work.target.has_input_scales:
-            bound = input_bound(self.plan.model, work.layer, mlps)
-            amax = bound.amax, down_input_bound(values, bound)
-        result = replace(source.with_projections(quantized), input_scale=None, down_input_scale=None)
-        return result, Outcome(_errors(deviations, source.projections, quantized), input_amax=amax)
+        deviations = check_weights(values.projections, quantized, quantizer.backend, describing(work, chosen))
+        outcome = Outcome(errors_of(deviations, source.projections, quantized))
+        if work.target.has_input_scales:
+            if measured := self.measured_inputs(work):
+                amax, origin = measured, MEASURED
+            elif (
+                source.input_scale is not None and source.down_input_scale is not None and work.source.has_input_scales
+            ):
+                scales = source.input_scale, source.down_input_scale
+                amax, origin = [float(each.max()) * _largest(work.source.format) for each in scales], INHERITED
+            else:
+                bound = input_bound(self.plan.model, work.layer, mlps)
+                amax, origin = [bound.amax, down_input_bound(values, bound)], ESTIMATED
+            outcome = replace(outcome, input_amax=amax, input_origin=origin)
+        return replace(source.with_projections(quantized), input_scale=None, down_input_scale=None), outcome
+
+    def measured_inputs(self, work: Experts) -> list[float]:
+        modules = (work.source.mlps.modules(projection, range(1))[0] for projection in ("up", "down"))
+        return [self.input_amax[module] for module in modules if module in self.input_amax]
 
 
-def _errors(
-    deviations: dict[str, Deviation], sources: Mapping[str, Matrices], results: Mapping[str, QuantizedTensor]
-) -> dict[str, list[tuple[float, float]]]:
-    errors = {}
-    for name, each in deviations.items():
-        # Codes that were kept have no error, whatever a fused multiply-add makes of their scales.
-        kept = getattr(sources[name], "codes", None) is results[name].codes
-        errors[name] = list(zip((each.squared_error * (not kept)).tolist(), each.squared_source.tolist(), strict=True))
-    return errors
+def describing(work: Experts, chosen: range) -> Describe:
+    def describe(projection: str, index: int) -> str:
+        name = work.source.mlps.weights(projection, chosen[index : index + 1])[0]
+        return f"{name} (expert {chosen[index]}, {projection})" if work.source.mlps.fused else name
+
+    return describe
 
 
 def _largest(fmt: Format | None) -> float:

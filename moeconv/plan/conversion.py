@@ -19,15 +19,15 @@ from moeconv.weights.mlps import StoredMlps
 from moeconv.weights.model import Model
 
 
-def plan_dequantization(model: Model, max_shard_bytes: int) -> Plan:
+def plan_dequantization(model: Model, max_shard_size: int | str | None) -> Plan:
     _require_quantized(model)
     dropped, warnings = kv_cache_scales(model)
     works = with_copies(model.checkpoint, decode_rest(model, []), dropped)
     configs = {CONFIG: json_bytes(with_declaration(model.checkpoint.config, None))}
-    return assemble(model, works, configs, max_shard_bytes, warnings)
+    return assemble(model, works, configs, max_shard_size, warnings)
 
 
-def plan_conversion(model: Model, dialect: str | None, engine: str | None, max_shard_bytes: int) -> Plan:
+def plan_conversion(model: Model, dialect: str | None, engine: str | None, max_shard_size: int | str | None) -> Plan:
     _require_quantized(model)
     units = list_units(model)
     for unit in units:
@@ -73,7 +73,7 @@ def plan_conversion(model: Model, dialect: str | None, engine: str | None, max_s
     power_of_two = bool(model.declaration and model.declaration.config.get("scale_fmt") == "ue8m0")
     flags, serve_warnings = serve_flags(model, units, choice, engine)
     return assemble(
-        model, works, declare(model, works, modules, power_of_two), max_shard_bytes, warnings + serve_warnings,
+        model, works, declare(model, works, modules, power_of_two), max_shard_size, warnings + serve_warnings,
         format=next(iter(choice.spellings)).name, dialect=choice.dialect, serve_flags=flags,
     )  # fmt: skip
 

@@ -18,17 +18,17 @@ from moeconv.weights.packed import PackedMlps
 from moeconv.weights.packed_model import CONFIG_FILES, PackedModel, packed_declaration, unpack_record
 
 
-def plan_packing(model: Model, choice: KernelChoice, max_shard_bytes: int) -> Plan:
+def plan_packing(model: Model, choice: KernelChoice, max_shard_size: int | str | None) -> Plan:
     """Pack a checkpoint as it is."""
     files = model.checkpoint.files
     configs = {name: files.read(name, 0, files.sizes[name]) for name in CONFIG_FILES if name in files.sizes}
     works = with_copies(model.checkpoint, [])
     fmt = next((fmt.name for _, mlps in model.routed if (fmt := model.stored(mlps).format)), "bf16")
-    as_it_is = assemble(model, works, configs, max_shard_bytes, [], format=fmt)
-    return packed_plan(as_it_is, choice, max_shard_bytes)
+    as_it_is = assemble(model, works, configs, max_shard_size, [], format=fmt)
+    return packed_plan(as_it_is, choice, max_shard_size)
 
 
-def packed_plan(plan: Plan, choice: KernelChoice, max_shard_bytes: int) -> Plan:
+def packed_plan(plan: Plan, choice: KernelChoice, max_shard_size: int | str | None) -> Plan:
     """The same output, with every layer's routed experts in the kernel's layout."""
     model, assigned = plan.model, {work.source.mlps.module: work for work in plan.works if isinstance(work, Experts)}
     works: list[Work] = []
@@ -50,11 +50,11 @@ def packed_plan(plan: Plan, choice: KernelChoice, max_shard_bytes: int) -> Plan:
         CONFIG: json_bytes(with_declaration(model.checkpoint.config, packed_declaration(layers, choice.arch))),
         UNPACK_RECORD: json_bytes(unpack_record(layers, model.family, plan.configs)),
     }
-    packed_only = assemble(model, works, configs, max_shard_bytes, [], format=plan.format, dialect="packed")
+    packed_only = assemble(model, works, configs, max_shard_size, [], format=plan.format, dialect="packed")
     return replace(packed_only, warnings=plan.warnings)
 
 
-def plan_unpacking(packed: PackedModel, max_shard_bytes: int) -> Plan:
+def plan_unpacking(packed: PackedModel, max_shard_size: int | str | None) -> Plan:
     model = packed.original
     works: list[Work] = []
     restored: set[str] = set()
@@ -66,7 +66,7 @@ def plan_unpacking(packed: PackedModel, max_shard_bytes: int) -> Plan:
     dialect = model.declaration.dialect.name if model.declaration else None
     fmt = next((each.format.name for each in packed.layers.values() if each.format), "bf16")
     works = with_copies(model.checkpoint, works, restored)
-    return assemble(model, works, packed.files, max_shard_bytes, [], format=fmt, dialect=dialect)
+    return assemble(model, works, packed.files, max_shard_size, [], format=fmt, dialect=dialect)
 
 
 def _as_it_is(source: StoredMlps) -> StoredMlps:

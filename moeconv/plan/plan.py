@@ -15,6 +15,7 @@ from moeconv.storage.checkpoint import CONFIG, Checkpoint
 from moeconv.storage.output import json_bytes
 from moeconv.storage.shards import ShardPlan, plan_shards
 from moeconv.storage.side_files import side_files
+from moeconv.units import parse_size
 from moeconv.weights.model import Model
 
 
@@ -66,7 +67,12 @@ def declare(
 
 
 def assemble(
-    model: Model, works: list[Work], configs: dict[str, bytes], max_shard_bytes: int, warnings: list[str], **rest: Any
+    model: Model,
+    works: list[Work],
+    configs: dict[str, bytes],
+    max_shard_size: int | str | None,
+    warnings: list[str],
+    **rest: Any,
 ) -> Plan:
     copied, outside = side_files(model.checkpoint)
     warnings = [*model.notices(), *warnings]
@@ -74,7 +80,10 @@ def assemble(
         warnings.append(
             f"{listing(outside)} links out of the model's folder and is not copied. Copy it if you trust it."
         )
-    shards = plan_shards((bundle for work in works for bundle in work.bundles()), max_shard_bytes)
+    shards = plan_shards(
+        [bundle for work in works for bundle in work.bundles()],
+        None if max_shard_size is None else parse_size(max_shard_size),
+    )
     return Plan(model, works, shards, configs, copied, warnings, **rest)
 
 

@@ -15,7 +15,7 @@ from moeconv.recipe import Recipe
 from moeconv.weights.model import Model
 
 
-def plan_quantization(model: Model, recipe: Recipe, max_shard_bytes: int) -> Plan:
+def plan_quantization(model: Model, recipe: Recipe, max_shard_size: int | str | None = None) -> Plan:
     units = select(model, recipe)
     choice = _choose(model, recipe, units)
     main = next(iter(choice.spellings.values()))
@@ -36,7 +36,7 @@ def plan_quantization(model: Model, recipe: Recipe, max_shard_bytes: int) -> Pla
     configs = declare(model, works, modules, recipe.power_of_two_scales)
     flags, serve_warnings = serve_flags(model, units, choice, recipe.engine)
     return assemble(
-        model, works, configs, max_shard_bytes, warnings + dropped_warnings + serve_warnings,
+        model, works, configs, max_shard_size, warnings + dropped_warnings + serve_warnings,
         format=main.format_name, dialect=choice.dialect, serve_flags=flags,
     )  # fmt: skip
 
@@ -80,7 +80,12 @@ def _choose(model: Model, recipe: Recipe, units: list[Unit]) -> Choice:
         return choose_dialect(list(entries), model.family, recipe.dialect, recipe.engine, scope_of(units))
     except MoeconvError as error:
         blamed = list(entries.values())[1:] or unusual
-        raise MoeconvError(f"{recipe.origin}: {blamed[0]}: {error}" if blamed else str(error)) from None
+        hint = "".join(
+            f" With --calibration, {fmt.name} gets input scales and loads more widely."
+            for fmt in entries
+            if fmt.calibrated and not recipe.calibrated
+        )
+        raise MoeconvError(f"{recipe.origin}: {blamed[0]}: {error}{hint}" if blamed else f"{error}{hint}") from None
 
 
 def _fill_in(model: Model, recipe: Recipe, units: list[Unit], choice: Choice) -> list[str]:
@@ -120,10 +125,11 @@ def _has_measured_inputs(model: Model, unit: Unit) -> bool:
 def _work(model: Model, recipe: Recipe, unit: Unit, spelling: Spelling) -> Work:
     if unit.mlps:
         return Experts(unit.layer, model.stored(unit.mlps), quantized_mlps(model, unit.mlps, spelling))
-    if "input_scale" in spelling.suffixes and not _has_measured_inputs(model, unit):
+    measurable = recipe.calibrated and not unit.layer.draft
+    if "input_scale" in spelling.suffixes and not measurable and not _has_measured_inputs(model, unit):
         raise MoeconvError(
             f"{recipe.origin}: {unit.entry}: {spelling.format_name} needs input scales in this dialect, "
-            f"which moeconv cannot estimate for {unit.modules[0]}. Give attention another format."
+            f"which moeconv cannot estimate for {unit.modules[0]}. Pass --calibration, or choose another format."
         )
     sources = tuple(model.weights[name] for name in unit.weights)
     return Linears(sources, tuple(planned_weight(each.name, each.shape, spelling) for each in sources))

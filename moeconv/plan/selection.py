@@ -5,8 +5,8 @@ from fnmatch import fnmatchcase
 
 from moeconv.errors import MoeconvError, listing
 from moeconv.families.structure import Layer, Mlps
-from moeconv.numerics.formats import Format, target_formats
-from moeconv.recipe import SAME, UNQUANTIZED, Recipe
+from moeconv.numerics.formats import Format
+from moeconv.recipe import UNQUANTIZED, Recipe
 from moeconv.weights.model import Model
 
 _GROUPS = {"routed": "format", "shared": "shared_experts", "dense": "dense"}
@@ -48,7 +48,7 @@ def select(model: Model, recipe: Recipe) -> list[Unit]:
 
     def assign(unit: Unit, name: str, entry: str) -> None:
         unit.entry = entry
-        unit.format = None if name == UNQUANTIZED else target_formats()[str(recipe.format) if name == SAME else name]
+        unit.format = recipe.format_named(name)
 
     for unit in units:
         if unit.layer.name in kept:

@@ -17,6 +17,7 @@ class Files:
     def __init__(self, folder: Path, label: str, revision: str | None = None) -> None:
         self.folder, self.label, self.revision = folder, label, revision
         self.sizes = self._list()
+        self.cached_before = {name for name in self.sizes if (folder / name).exists()}
 
     @property
     def name(self) -> str:
@@ -32,6 +33,12 @@ class Files:
 
     def fetch(self, names: list[str]) -> None:
         """Make sure that these files are in `folder`."""
+
+    def drop(self, name: str) -> None:
+        """Delete a file that was fetched. A folder's files never were."""
+
+    def modified(self, name: str) -> int:
+        return (self.folder / name).stat().st_mtime_ns
 
     def show(self, name: str) -> str:
         return f"{self.label.rstrip('/')}/{name}"

@@ -17,7 +17,7 @@ _REMEDIES = {
     hub_errors.GatedRepoError: "is gated. Accept its terms on the Hub, then run `hf auth login`",
     hub_errors.RevisionNotFoundError: "has no such revision. Check --revision",
     hub_errors.RepositoryNotFoundError: (
-        "is not a folder here, and the Hub shows no such model. Check the name, or run `hf auth login`"
+        "is not a path here, and the Hub shows no such model. Check the name, or run `hf auth login`"
     ),
 }
 
@@ -85,6 +85,14 @@ class HubFiles(Files):
             for name in names:
                 if not (self.folder / name).exists():
                     hub.hf_hub_download(self.label, name, revision=self.revision)
+
+    def drop(self, name: str) -> None:
+        link = self.folder / name
+        blob = link.resolve()
+        link.unlink(missing_ok=True)
+        # Another revision in the cache may have the same file.
+        if not any(path.resolve() == blob for path in self.folder.parent.rglob(link.name)):
+            blob.unlink(missing_ok=True)
 
     def _list(self) -> dict[str, int]:
         try:

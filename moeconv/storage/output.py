@@ -1,7 +1,8 @@
-"""The output folder. Work goes on in a hidden subfolder, and `config.json` leaves it last."""
+"""The output folder. Work goes on in a hidden stage, where it survives a kill. `config.json` appears last."""
 
 import errno
 import fcntl
+import hashlib
 import json
 import os
 import shutil
@@ -10,16 +11,19 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from moeconv.errors import MoeconvError, listing
+from moeconv.errors import GateError, Malformed, MoeconvError, listing
 from moeconv.storage.checkpoint import CONFIG, INDEX
 from moeconv.storage.files import parse_json
+from moeconv.storage.journal import read_journals, sync
 from moeconv.units import show_size
 
 REPORT = "moeconv-report.json"
 EVALUATION = "moeconv-eval.json"
 REPORT_PAGE = "moeconv-report.html"
 _STAGE = ".moeconv-partial"
-_MOVING = ".moving.json"  # in the stage: the names that an interrupted publication may have left outside it
+# In the stage. Hidden files there are never published.
+_PENDING_CONFIG = ".config-pending"
+_MOVING = ".moving.json"  # the names that an interrupted publication may have left outside the stage
 
 
 class Output:
@@ -31,24 +35,27 @@ class Output:
                 f"The output {folder} is the source {source}, links to it or lies inside it. "
                 "moeconv never changes a source: choose another folder with -o."
             )
-        if os.path.lexists(folder) and not folder.is_dir():
-            raise MoeconvError(f"The output {folder} exists and is not a folder. Choose another with -o.")
+        if (os.path.lexists(folder) and not folder.is_dir()) or self.stage.is_symlink():
+            raise MoeconvError(f"The output {folder} exists and is not a plain folder. Choose another with -o.")
 
     def free_bytes(self) -> int:
         folder = self.folder.resolve()
         return shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
 
-    def check(self) -> list[str]:
+    def finished_report(self) -> dict[str, Any]:
+        """The report of the conversion that is here, if one is."""
+        return _read(self.folder / REPORT) if (self.folder / CONFIG).exists() else {}
+
+    def check(self, replacing: bool = False) -> list[str]:
         """Refuse a folder that holds anything but moeconv's own output. Returns the entries to replace."""
         present = {path.name for path in self.folder.glob("*")} - {_STAGE, "lost+found"}
-        finished = CONFIG in present
-        ours = self._listed(self.folder / REPORT) | self._listed(self.stage / _MOVING) | {EVALUATION, REPORT_PAGE}
-        if foreign := sorted(present - ours):
+        ours = _listed(self.folder / REPORT, "files") | _listed(self.stage / _MOVING, "old", "new")
+        if foreign := sorted(present - ours - ({EVALUATION, REPORT_PAGE} if ours else set())):
             raise MoeconvError(
                 f"The output {self.folder} holds something else: {listing(foreign)}. "
                 "Choose a new or empty folder with -o."
             )
-        if finished and not self.overwrite:
+        if CONFIG in present and not (self.overwrite or replacing):
             raise MoeconvError(
                 f"The output {self.folder} holds an earlier conversion. "
                 "Pass --overwrite to replace it, or choose another folder with -o."
@@ -56,33 +63,79 @@ class Output:
         return sorted(present, key=lambda name: name != CONFIG)
 
     @contextmanager
-    def staging(self, needed_bytes: int) -> Iterator[Path]:
-        """The folder to fill. Leaving the block publishes it; an error removes it."""
-        self.check()
+    def claimed(self, needed_bytes: int) -> Iterator[None]:
+        """Keeps other runs out. On an error the stage stays, if it holds work that a rerun can use."""
         made = not self.folder.exists()
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             with self._locked():
-                self._clear_stage()
+                self._recover()
                 try:
-                    if needed_bytes > self.free_bytes():
-                        raise OSError(errno.ENOSPC, "")
-                    self.stage.mkdir()
-                    yield self.stage
-                    self._publish()
-                finally:
-                    self._clear_stage()
+                    yield
+                except BaseException as error:
+                    if isinstance(error, GateError | Malformed) or not read_journals(self.stage)[1]:
+                        _remove([self.stage])
+                    raise
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
                 raise
             raise MoeconvError(
                 f"The disk that holds {self.folder} is full: the output needs {show_size(needed_bytes)}, and "
-                f"{show_size(self.free_bytes())} is free. Make space, or choose another disk with -o."
+                f"{show_size(self.free_bytes())} is free. Make space and run this again, or use another disk."
             ) from error
         finally:
             if made:
                 with suppress(OSError):  # only an empty folder goes
                     self.folder.rmdir()
+
+    def open_stage(self, identity: dict[str, str], needed_bytes: int) -> None:
+        """Keep unfinished work only if it was making the same thing."""
+        earlier, entries = read_journals(self.stage)
+        if earlier != identity:
+            if entries and not self.overwrite:
+                changed = (
+                    " and ".join(key for key in identity if (earlier or {}).get(key) != identity[key]) or "version"
+                )
+                raise MoeconvError(
+                    f"{self.folder} holds an unfinished conversion, and the {changed} changed since it began. "
+                    "Restore that to resume, or pass --overwrite to start again."
+                )
+            _remove([self.stage])
+        self.stage.mkdir(exist_ok=True)
+        if needed_bytes - sum(path.lstat().st_blocks * 512 for path in self.stage.iterdir()) > self.free_bytes():
+            raise OSError(errno.ENOSPC, "")
+
+    def publish(self, config: bytes) -> None:
+        old = self.check(replacing=True)
+        new = sorted((path.name for path in self.stage.glob("[!.]*")), key=lambda name: name == INDEX)
+        (self.stage / _PENDING_CONFIG).write_bytes(config)
+        (self.stage / _MOVING).write_bytes(json_bytes({"old": old, "new": new}))
+        for path in (*self.stage.rglob("*"), self.stage):
+            sync(path)
+        _remove([self.folder / name for name in old])
+        sync(self.folder)
+        for name in new:
+            (self.stage / name).rename(self.folder / name)
+        sync(self.folder)
+        (self.stage / _PENDING_CONFIG).rename(self.folder / CONFIG)
+        sync(self.folder)
+        _remove([self.stage])
+
+    def _recover(self) -> None:
+        """After a publication that was cut short, take its files back into the stage."""
+        old, new = (_listed(self.stage / _MOVING, key) for key in ("old", "new"))
+        if not new:
+            return
+        if not (self.folder / CONFIG).exists():
+            for path in self.folder.glob("*"):
+                if path.name in new and not (self.stage / path.name).exists():
+                    path.rename(self.stage / path.name)
+                elif path.name in old:
+                    _remove([path])
+        _remove([self.stage / _MOVING if (self.stage / _PENDING_CONFIG).exists() else self.stage])
+
+    def clear_stage(self) -> None:
+        _remove([self.stage])
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
@@ -98,34 +151,30 @@ class Output:
         finally:
             os.close(descriptor)
 
-    def _clear_stage(self) -> None:
-        if (self.stage / _MOVING).exists() and not (self.folder / CONFIG).exists():
-            _remove([path for path in self.folder.glob("*") if path.name in self._listed(self.stage / _MOVING)])
-        _remove([self.stage])
-
-    def _publish(self) -> None:
-        replaced = self.check()
-        names = sorted((path.name for path in self.stage.iterdir()), key=lambda name: (name == CONFIG, name == INDEX))
-        (self.stage / _MOVING).write_bytes(json_bytes({"files": replaced + names}))
-        for path in self.stage.rglob("*"):
-            _sync(path)
-        _remove([self.folder / name for name in replaced])
-        for name in names:
-            if name == CONFIG:
-                _sync(self.folder)
-            (self.stage / name).rename(self.folder / name)
-        _sync(self.folder)
-
-    @staticmethod
-    def _listed(record: Path) -> set[str]:
-        try:
-            return {Path(name).parts[0] for name in parse_json(record.read_bytes(), str(record))["files"]}
-        except (OSError, MoeconvError, LookupError, TypeError):
-            return set()
-
 
 def json_bytes(value: Any) -> bytes:
     return json.dumps(value, indent=2).encode() + b"\n"
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(
+        b"\0".join(part if isinstance(part, bytes) else repr(part).encode() for part in parts)
+    ).hexdigest()[:16]
+
+
+def _read(record: Path) -> dict[str, Any]:
+    try:
+        return parse_json(record.read_bytes(), str(record))
+    except (OSError, MoeconvError):
+        return {}
+
+
+def _listed(record: Path, *keys: str) -> set[str]:
+    try:
+        table = _read(record)
+        return {Path(name).parts[0] for key in keys for name in table[key]}
+    except (LookupError, TypeError):
+        return set()
 
 
 def _remove(paths: list[Path]) -> None:
@@ -134,11 +183,3 @@ def _remove(paths: list[Path]) -> None:
             shutil.rmtree(path)
         else:
             path.unlink(missing_ok=True)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

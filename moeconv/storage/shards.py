@@ -1,7 +1,7 @@
 """Gives every output tensor its shard and offset before any is written."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +9,8 @@ from moeconv.storage.checkpoint import SINGLE_SHARD
 from moeconv.storage.header import ITEM_BYTES, TensorInfo
 
 _ENTRY_BYTES = 128  # a header entry, less its name
+# Writes to one file queue behind each other, so even a small model gets several.
+_USUAL_COUNT, _USUAL_BYTES = 12, (250_000_000, 5_000_000_000)
 
 
 @dataclass(frozen=True)
@@ -38,8 +40,11 @@ class ShardPlan:
 Bundle = Sequence[Sequence[TensorInfo]]
 
 
-def plan_shards(bundles: Iterable[Bundle], max_bytes: int) -> ShardPlan:
+def plan_shards(bundles: Sequence[Bundle], max_bytes: int | None) -> ShardPlan:
     """A shard exceeds `max_bytes` only when one tensor, or one matrix with its scales, does."""
+    if max_bytes is None:
+        total = sum(len(stack) * stack[0].nbytes for bundle in bundles for stack in bundle)
+        max_bytes = min(max(total // _USUAL_COUNT, _USUAL_BYTES[0]), _USUAL_BYTES[1])
     contents: list[list[tuple[tuple[int, int], TensorInfo]]] = []
     free = 0
     for number, bundle in enumerate(bundles):

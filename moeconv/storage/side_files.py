@@ -8,6 +8,8 @@ from moeconv.storage.files import LFS_POINTER, refuse_lfs_pointer
 from moeconv.storage.output import EVALUATION, REPORT, REPORT_PAGE
 
 UNPACK_RECORD = "moeconv-unpack.json"
+RESCALING = "moeconv-rescaling.json"
+CHOSEN_RECIPE = "moeconv-recipe.toml"
 _WEIGHTS = re.compile(r"\.(safetensors|bin|pt|pth|ckpt|pkl|gguf|h5|msgpack|onnx|npz)(\.index\.json)?$", re.I)
 # These describe the source's weights, and would contradict the new ones.
 _STALE = {
@@ -21,6 +23,7 @@ _STALE = {
     REPORT_PAGE,
     EVALUATION,
     UNPACK_RECORD,
+    CHOSEN_RECIPE,
 }
 
 

@@ -1,7 +1,6 @@
-"""Moves tensors' bytes between files and memory. Nothing is memory-mapped, so resident memory stays small."""
+"""Reads and writes stacks of tensors at known places."""
 
-import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +10,7 @@ from torch import Tensor
 
 from moeconv.errors import MoeconvError
 from moeconv.storage.header import TensorInfo
+from moeconv.storage.transfer import Span, Written, read_bytes, write_bytes
 
 TORCH_DTYPES = {
     "BF16": torch.bfloat16,
@@ -23,9 +23,12 @@ TORCH_DTYPES = {
 }
 DTYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
 CPU = torch.device("cpu")
-_COPY_CHUNK = 2 * 2**20
 # A float is NaN or infinite when these bits are all set.
 _EXPONENTS: dict[str, Any] = {"BF16": np.uint16(0x7F80), "F16": np.uint16(0x7C00), "F32": np.uint32(0x7F800000)}
+
+
+def span_of(tensor: TensorInfo) -> Span:
+    return Span(tensor.file, tensor.offset, tensor.nbytes)
 
 
 def rows_of(tensor: TensorInfo, start: int, stop: int) -> TensorInfo:
@@ -39,41 +42,15 @@ def read_stack(folder: Path, tensors: Sequence[TensorInfo], device: torch.device
     first = tensors[0]
     if first.dtype not in TORCH_DTYPES:
         raise MoeconvError(f"{first.name} is {first.dtype}. Save the model in BF16, FP16 or FP32.")
-    size = len(tensors) * first.nbytes
-    buffer = torch.empty(size, dtype=torch.uint8, device=CPU, pin_memory=device.type == "cuda")
-    for path, offset, part in _spans(folder, tensors, buffer):
-        with path.open("rb", buffering=0) as file:
-            _read_into(file.fileno(), part, offset, path)
-    return buffer.to(device, non_blocking=True).view(TORCH_DTYPES[first.dtype]).view(len(tensors), *first.shape)
+    return read_bytes(folder, _spans(tensors), device).view(TORCH_DTYPES[first.dtype]).view(len(tensors), *first.shape)
 
 
-def write_stack(folder: Path, places: Sequence[TensorInfo], stack: Tensor) -> None:
-    """Deal the stack's bytes out to their places, in order."""
+def write_stack(folder: Path, places: Sequence[TensorInfo], stack: Tensor) -> list[Written]:
+    """Deal the stack's bytes out to places of one shape, in order."""
     data = stack.contiguous().view(-1).view(torch.uint8)
-    if len(data) != sum(place.nbytes for place in places) or stack.dtype != TORCH_DTYPES[places[0].dtype]:
+    if len(data) != len(places) * places[0].nbytes or stack.dtype != TORCH_DTYPES[places[0].dtype]:
         raise AssertionError(f"{places[0]} was planned, but {stack.dtype} {tuple(stack.shape)} came")
-    if data.is_cuda:
-        data = torch.empty(len(data), dtype=torch.uint8, device=CPU, pin_memory=True).copy_(data)
-    for path, offset, part in _spans(folder, places, data):
-        with path.open("r+b", buffering=0) as file:
-            _write_from(file.fileno(), part, offset)
-
-
-def read_chunks(folder: Path, tensor: TensorInfo) -> Iterator[memoryview]:
-    """Each chunk is valid until the next is asked for."""
-    buffer, path = np.empty(min(tensor.nbytes, _COPY_CHUNK), np.uint8).data, folder / tensor.file
-    with path.open("rb", buffering=0) as file:
-        for done in range(0, tensor.nbytes, _COPY_CHUNK):
-            _read_into(file.fileno(), part := buffer[: tensor.nbytes - done], tensor.offset + done, path)
-            yield part
-
-
-def write_chunks(folder: Path, place: TensorInfo, chunks: Iterable[memoryview]) -> None:
-    offset = place.offset
-    with (folder / place.file).open("r+b", buffering=0) as file:
-        for chunk in chunks:
-            _write_from(file.fileno(), chunk, offset)
-            offset += len(chunk)
+    return write_bytes(folder, _spans(places), data)
 
 
 def is_finite(chunk: memoryview, dtype: str) -> bool:
@@ -82,25 +59,13 @@ def is_finite(chunk: memoryview, dtype: str) -> bool:
     return exponent is None or bool((np.frombuffer(chunk, exponent.dtype) & exponent).max() != exponent)
 
 
-def _spans(folder: Path, tensors: Sequence[TensorInfo], data: Tensor) -> Iterator[tuple[Path, int, memoryview]]:
+def _spans(tensors: Sequence[TensorInfo]) -> list[Span]:
     """Neighbours in a file make one span, and so one system call."""
-    view, first, length = data.numpy().data, tensors[0], 0
-    for tensor in tensors:
-        if (tensor.file, tensor.offset) != (first.file, first.offset + length):
-            yield folder / first.file, first.offset, view[:length]
-            view, first, length = view[length:], tensor, 0
-        length += tensor.nbytes
-    yield folder / first.file, first.offset, view[:length]
-
-
-def _read_into(descriptor: int, part: memoryview, offset: int, path: Path) -> None:
-    while part:
-        if not (count := os.preadv(descriptor, [part], offset)):
-            raise MoeconvError(f"{path} became shorter while it was read. Let its writer finish, then retry.")
-        part, offset = part[count:], offset + count
-
-
-def _write_from(descriptor: int, part: memoryview, offset: int) -> None:
-    while part:
-        count = os.pwrite(descriptor, part, offset)
-        part, offset = part[count:], offset + count
+    spans, size = [span_of(tensors[0])], tensors[0].nbytes
+    for tensor in tensors[1:]:
+        file, offset, length = spans[-1]
+        if tensor.offset == offset + length and tensor.file == file:
+            spans[-1] = Span(file, offset, length + size)
+        else:
+            spans.append(Span(tensor.file, tensor.offset, size))
+    return spans

@@ -14,7 +14,7 @@ from huggingface_hub import errors as hub_errors
 from moeconv.errors import MoeconvError
 from moeconv.progress import Progress
 from moeconv.storage.hub import is_hub_id
-from moeconv.storage.side_files import describes_weights
+from moeconv.storage.side_files import RESCALING, describes_weights
 
 T = TypeVar("T")
 _WAITS = (1, 4, 15, 60, 120)  # seconds before each new attempt; the client also retries some requests by itself
@@ -56,7 +56,7 @@ class Destination:
                 present = _retried(lambda: hub.HfApi().list_repo_files(self.repo, revision=self.branch))
             except (hub_errors.RepositoryNotFoundError, hub_errors.RevisionNotFoundError):
                 return []
-        return sorted(name for name in set(present) - set(names) if describes_weights(name))
+        return sorted(name for name in set(present) - set(names) if describes_weights(name) or name == RESCALING)
 
     def upload(self, files: Mapping[str, Path | bytes], message: str, progress: Progress) -> str:
         """Returns the commit's URL. The Hub keeps what reached it, so another run sends only the rest."""

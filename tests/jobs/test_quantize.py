@@ -4,7 +4,6 @@ import pytest
 import torch
 
 import moeconv
-from moeconv.pipeline import run
 from tests.support.checkpoints import (
     EXPERT,
     assert_same_tensors,
@@ -103,10 +102,9 @@ def test_the_default_output_is_named_after_the_model(qwen, tmp_path, monkeypatch
 
 
 @pytest.mark.parametrize("fmt", ["nvfp4", "fp8-block"])
-def test_shards_and_groups_change_no_value(qwen, converted, fmt, tmp_path, monkeypatch):
+def test_shards_and_groups_change_no_value(qwen, converted, fmt, tmp_path):
     expected = load(converted(fmt))
-    monkeypatch.setitem(run._GROUP_BYTES, "cpu", 1)
-    moeconv.quantize(qwen, tmp_path, format=fmt, max_shard_size="200kB", device="cpu")
+    moeconv.quantize(qwen, tmp_path, format=fmt, max_shard_size="200kB", max_memory="500.6MB", device="cpu")
     shards = {path.name: path.stat().st_size for path in tmp_path.glob("*.safetensors")}
     assert len(shards) > 4 and max(shards.values()) <= 200_000
     assert set(read_json(tmp_path, "model.safetensors.index.json")["weight_map"].values()) == set(shards)

@@ -51,7 +51,7 @@ def _encode(matrix: Tensor, coding: Coding, rounding: Rounding, outer: Tensor) -
     rows, columns = matrix.shape
     height, width = coding.block_of(rows, columns)
     blocks = _blocks(matrix.float(), height, width)
-    scales = _absmax_scales(blocks.abs().amax(-1), coding, rounding, outer)
+    scales = absmax_scales(blocks.abs().amax(-1), coding, rounding, outer)
     if rounding.search:
         scales = _search(blocks.abs(), scales, coding, rounding.search, outer)
     scaled = blocks / (_scale_values(scales, coding) * outer)[..., None]
@@ -69,7 +69,7 @@ def _blocks(matrix: Tensor, height: int, width: int) -> Tensor:
     return padded.unflatten(1, (-1, width)).unflatten(0, (-1, height)).transpose(1, 2).flatten(2)
 
 
-def _absmax_scales(block_amax: Tensor, coding: Coding, rounding: Rounding, outer: Tensor) -> Tensor:
+def absmax_scales(block_amax: Tensor, coding: Coding, rounding: Rounding, outer: Tensor) -> Tensor:
     largest = outer.new_tensor(coding.element.largest)
     if coding.scale_type == "e8m0":
         exponent = _ceil_log2(block_amax.double() / largest)
@@ -107,12 +107,17 @@ def _nearest_e2m1(magnitudes: Tensor) -> Tensor:
     return torch.where(lower % 2 == 0, lower, upper)
 
 
-def _search(magnitudes: Tensor, start: Tensor, coding: Coding, search: Search, outer: Tensor) -> Tensor:
-    """For each block, the candidate scale with the least squared error."""
+def search_candidates(start: Tensor, coding: Coding, search: Search, outer: Tensor) -> tuple[Tensor, Tensor]:
+    """On a new first axis, the scales to try around the absmax ones: as bytes, and as whole multipliers."""
     lowest, highest = (E4M3_MIN_NORMAL, E4M3_MAX) if coding.scale_type == "e4m3" else (0, E8M0_MAX)
     first = start.view(torch.uint8).int().clamp(lowest, highest)
     candidates = torch.stack([(first + offset).clamp(lowest, highest) for offset in search.offsets]).byte()
-    steps = _scale_values(candidates.view(start.dtype), coding) * outer
+    return candidates, _scale_values(candidates.view(start.dtype), coding) * outer
+
+
+def _search(magnitudes: Tensor, start: Tensor, coding: Coding, search: Search, outer: Tensor) -> Tensor:
+    """For each block, the candidate scale with the least squared error."""
+    candidates, steps = search_candidates(start, coding, search, outer)
     errors = []
     for step in steps:
         scaled = magnitudes * step.reciprocal()[..., None]

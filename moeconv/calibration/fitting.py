@@ -1,0 +1,129 @@
+"""Fits one layer's 4-bit experts to text.
+
+Two streams of the same text reach the layer: one through the original model, and one through the layers
+quantized so far. The experts are given the second, and aim at what the original made of the first.
+"""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from moeconv.calibration import moments
+from moeconv.experts import ExpertWeights
+from moeconv.inference.experts import activations, assignments, project_down, single
+from moeconv.inference.runner import Routed
+from moeconv.numerics.feedback import round_with_moments
+from moeconv.numerics.formats import Format
+from moeconv.numerics.tensor import Matrices, dense
+from moeconv.weights.rescaling import STEPS_PER_OCTAVE, can_rescale, rescaled
+
+# A column of down grows with its input's energy, and shrinks with its own, by these powers.
+_INPUT_POWER, _WEIGHT_POWER = 0.15, 0.25
+_REFIT_DAMPING = 4.0  # times the ridge used for rounding
+
+
+@dataclass(frozen=True)
+class Group:
+    chosen: range
+    source: ExpertWeights[Matrices]
+    steps: Tensor | None = None  # of the rescaling
+    fitted: ExpertWeights[Matrices] | None = None
+
+    def original(self) -> ExpertWeights[Tensor]:
+        """In float32, after the rescaling."""
+        values = self.source.map(lambda stack: dense(stack).float())
+        return values if self.steps is None else rescaled(values, self.steps)
+
+
+class LayerFit:
+    def __init__(self, original: Routed, quantized: Routed, count: int, fmt: Format, feedback: bool) -> None:
+        self._original, self._quantized, self._format, self._feedback = original, quantized, fmt, feedback
+        self._original_tokens = assignments(original.ids, original.weights, count)
+        self._tokens = assignments(quantized.ids, quantized.weights, count)
+        self._importance = moments.token_importance(original.residual)
+        self._pool = quantized.tokens[:: max(len(quantized.tokens) // (8 * moments.POOLED_TOKENS), 1)]
+        self._pooled_moments = moments.gram(self._pool)
+        self._hidden: dict[int, Tensor] = {}
+        self.original_output = torch.zeros_like(original.tokens)
+        self.output = torch.zeros_like(quantized.tokens)
+        self.hidden_amax = 0.0
+
+    def fit(self, groups: list[Group], stream_gain: float | None) -> list[Group]:
+        """`stream_gain` is what the experts' output is multiplied by as it joins the stream, if it does so directly."""
+        groups = [self._fit_first(self._run_original(group)) for group in groups]
+        drift = (self._original.residual - self._quantized.residual) / stream_gain if stream_gain else 0
+        target = self.original_output + drift
+        return [self._fit_down(group, target) for group in groups]
+
+    def _run_original(self, group: Group) -> Group:
+        steps = []
+        for at, index in enumerate(group.chosen):
+            expert, (rows, weights) = single(group.source, at), self._original_tokens[index]
+            hidden = activations(expert, self._original.tokens[rows])
+            self.original_output.index_add_(0, rows, project_down(expert, hidden).mul_(weights))
+            energy = (hidden * moments.capped(weights * self._importance[rows], hidden)).square().sum(0)
+            own = expert.down[0].square().sum(0)
+            octaves = (
+                _INPUT_POWER * (energy + energy.median() / 2 + 1e-20).log2()
+                - _WEIGHT_POWER * (own + own.median() / 100 + 1e-30).log2()
+            )
+            steps.append(((octaves - octaves.median()).clamp(-1.5, 1.5) * STEPS_PER_OCTAVE).round())
+        return replace(
+            group, steps=torch.stack(steps) if self._feedback and can_rescale(group.source.activation) else None
+        )
+
+    def _fit_first(self, group: Group) -> Group:
+        original, stack = group.original(), []
+        for index in group.chosen:
+            rows, weights = self._tokens[index]
+            inputs = self._quantized.tokens[rows].mul_(weights.abs().sqrt() * self._importance[rows])
+            stack.append(moments.damp_first(moments.blend(moments.gram(inputs), len(rows), self._pooled_moments)))
+        names = [name for name in original.projections if name != "down"]
+        joined = round_with_moments(
+            torch.cat([original.projections[name] for name in names], 1),
+            torch.stack(stack),
+            self._format,
+            self._feedback,
+        )
+        width = original.intermediate
+        halves = {name: joined.rows(slice(at * width, (at + 1) * width)) for at, name in enumerate(names)}
+        fitted: ExpertWeights[Matrices] = original.with_projections(
+            {name: half for name, half in halves.items() if half}
+        )
+        for at, index in enumerate(group.chosen):
+            expert, (rows, weights) = single(fitted, at), self._tokens[index]
+            hidden = activations(expert, self._quantized.tokens[rows])
+            self.output.index_add_(0, rows, project_down(expert, hidden).mul_(weights))
+            self._hidden[index] = hidden.bfloat16()
+            self.hidden_amax = max(self.hidden_amax, float(hidden.abs().max()) if len(rows) else 0.0)
+        return replace(group, fitted=replace(fitted, down=group.source.down))
+
+    def _fit_down(self, group: Group, target: Tensor) -> Group:
+        assert group.fitted is not None
+        before, wanted, stack = group.original().down, [], []
+        for at, index in enumerate(group.chosen):
+            (rows, weights), hidden = self._tokens[index], self._hidden[index].float()
+            importance = moments.capped(weights * self._importance[rows], hidden) / weights.where(weights != 0, 1.0)
+            inputs = hidden * (weights * importance)
+            own, down = moments.gram(inputs), before[at]
+            if len(rows) < 4 * moments.POOLED_TOKENS:
+                pooled = activations(
+                    single(group.fitted, at), self._pool[:: max(len(self._pool) // moments.POOLED_TOKENS, 1)]
+                )
+                own = moments.blend(
+                    own, len(rows), moments.gram(pooled * moments.capped(torch.ones_like(pooled[:, :1]), pooled))
+                )
+            elif self._feedback:
+                miss = (target[rows] - self.output[rows]).mul_(importance)
+                miss *= moments.capped(torch.ones_like(importance), miss)
+                ridge = torch.diag(_REFIT_DAMPING * moments.down_ridge(own))
+                down = down + torch.cholesky_solve(inputs.T @ miss, torch.linalg.cholesky(own + ridge)).T
+                self.output.index_add_(0, rows, (hidden @ (down - before[at]).T).mul_(weights))
+            wanted.append(down)
+            stack.append(own + torch.diag(moments.down_ridge(own)))
+        rounded = round_with_moments(torch.stack(wanted), torch.stack(stack), self._format, self._feedback)
+        for index, after, down in zip(group.chosen, rounded.decode(), wanted, strict=True):
+            rows, weights = self._tokens[index]
+            self.output.index_add_(0, rows, (self._hidden.pop(index).float() @ (after - down).T).mul_(weights))
+        return replace(group, fitted=replace(group.fitted, down=rounded))

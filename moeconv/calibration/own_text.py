@@ -1,0 +1,37 @@
+"""Text that the model writes itself, from openings of many kinds. One corpus alone leaves experts fitted to it."""
+
+from itertools import cycle, islice
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moeconv import schema
+from moeconv.inference.experts import StreamedExperts
+from moeconv.inference.generation import generate
+from moeconv.inference.runner import Runner
+from moeconv.progress import Progress
+from moeconv.weights.model import Model
+
+STEPS = 64  # each is a pass over the weights, so there are many short passages and not a few long ones
+
+
+def own_text(model: Model, tokenizer: Any, device: torch.device, rows: int, length: int, progress: Progress) -> Tensor:
+    """`[rows, length]` token ids, the same on every run."""
+    openings = schema.read_toml(Path(__file__).with_name("openings.toml"))["openings"]
+    steps = min(STEPS, length)
+    prompts = [
+        tokenizer(text.rstrip(" ")).input_ids[:6] for text in islice(cycle(openings), -(-rows * length // steps))
+    ]
+    generator, special = torch.Generator().manual_seed(0), list(tokenizer.all_special_ids)
+    progress.start(steps * model.checkpoint.nbytes)
+
+    def sample(logits: Tensor) -> Tensor:
+        logits[:, special] = logits[:, len(tokenizer) :] = -torch.inf
+        progress.advance(model.checkpoint.nbytes)
+        return torch.multinomial(logits.nan_to_num(0.0).softmax(-1).cpu(), 1, generator=generator)[:, 0]
+
+    continuations = generate(Runner(model, device, StreamedExperts(model, device)), prompts, steps, sample)
+    ids = [token for prompt, more in zip(prompts, continuations, strict=True) for token in (*prompt, *more)[:steps]]
+    return torch.tensor(ids[: rows * length]).view(rows, length)

@@ -1,0 +1,111 @@
+"""The record of finished work in a stage. Data reaches the disk before the entry that speaks of it."""
+
+import json
+import os
+import threading
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from moeconv.storage.transfer import Span, Written, is_intact
+
+JOURNAL_VERSION = 1
+_PREFIX = ".journal-"
+_SECONDS_BETWEEN_FLUSHES = 2.0
+
+
+@dataclass(frozen=True)
+class Entry:
+    written: list[Written]
+    result: Any
+
+    def is_intact(self, stage: Path) -> bool:
+        return all(is_intact(stage, each) for each in self.written)
+
+
+def read_journals(stage: Path) -> tuple[dict[str, Any] | None, dict[str, Entry]]:
+    """What earlier runs were making, and their entries by key. A line that a kill cut short is passed over."""
+    identity, entries = None, {}
+    for path in sorted(stage.glob(f"{_PREFIX}*"), key=lambda path: path.stat().st_mtime_ns):
+        for line in path.read_bytes().splitlines():
+            try:
+                record = json.loads(line)
+                if "journal_version" in record:
+                    identity = dict(record["identity"]) | (
+                        {} if record["journal_version"] == JOURNAL_VERSION else {"version": None}
+                    )
+                else:
+                    written = [
+                        Written(Span(Path(file).name, int(offset), int(length)), checksum)
+                        for file, offset, length, checksum in record["written"]
+                    ]
+                    entries[record["key"]] = Entry(written, record["result"])
+            except (ValueError, LookupError, TypeError):
+                continue
+    return identity, entries
+
+
+class Journal:
+    """One rank's. Entries are flushed together, in the background, so that syncing overlaps the work."""
+
+    def __init__(self, stage: Path, identity: dict[str, str], rank: int) -> None:
+        self._stage, self._path = stage, stage / f"{_PREFIX}{rank}"
+        self._header = {"journal_version": JOURNAL_VERSION, "identity": identity}
+        self._pending: list[tuple[str, Entry]] = []
+        self._flushing, self._closing = threading.Lock(), threading.Event()
+        self._failure: OSError | None = None
+        self._thread = threading.Thread(target=self._flush_now_and_then, daemon=True)
+
+    def __enter__(self) -> Self:
+        self._append([self._header])
+        self._thread.start()
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._closing.set()
+        self._thread.join()
+        try:
+            self.flush()
+        except OSError:
+            if kind is None:
+                raise
+
+    def record(self, key: str, entry: Entry) -> None:
+        if self._failure:
+            raise self._failure
+        self._pending.append((key, entry))
+
+    def flush(self) -> None:
+        with self._flushing:
+            if self._failure:  # a failed sync may have dropped data, and the next one would not say so
+                raise self._failure
+            batch = [self._pending.pop() for _ in range(len(self._pending))][::-1]
+            try:
+                for name in {each.span.file for _, entry in batch for each in entry.written}:
+                    sync(self._stage / name)
+                rows = ((key, entry, [[*each.span, each.checksum] for each in entry.written]) for key, entry in batch)
+                self._append([{"key": key, "written": written, "result": entry.result} for key, entry, written in rows])
+            except OSError as error:
+                self._failure = error
+                raise
+
+    def _flush_now_and_then(self) -> None:
+        while not self._closing.wait(_SECONDS_BETWEEN_FLUSHES):
+            try:
+                self.flush()
+            except OSError:
+                return  # the next entry raises it
+
+    def _append(self, records: list[dict[str, Any]]) -> None:
+        if records:
+            with self._path.open("a", encoding="utf-8") as file:
+                file.write("".join(f"\n{json.dumps(record)}" for record in records))
+            sync(self._path)
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

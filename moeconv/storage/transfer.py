@@ -1,0 +1,178 @@
+"""Moves bytes between files and memory, on a CPU or a GPU. Nothing is memory-mapped, so resident memory stays small."""
+
+import os
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import xxhash
+from torch import Tensor
+
+from moeconv.errors import MoeconvError
+
+_CHUNK = 2 * 2**20
+_PINNED_BYTES = 16 * 2**20  # pinning costs half a second per GB, so each thread reuses two small buffers
+
+
+class Span(NamedTuple):
+    file: str
+    offset: int
+    length: int
+
+
+class Written(NamedTuple):
+    span: Span
+    checksum: int
+
+
+class _OpenFiles(ExitStack):
+    def __init__(self, folder: Path, mode: str) -> None:
+        super().__init__()
+        self._folder, self._mode, self._open = folder, mode, dict[str, int]()
+
+    def read(self, span: Span, into: memoryview) -> None:
+        part, offset = into[: span.length], span.offset
+        while part:
+            if not (count := os.preadv(self._descriptor(span.file), [part], offset)):
+                raise MoeconvError(
+                    f"{self._folder / span.file} became shorter while it was read. Let its writer finish, then retry."
+                )
+            part, offset = part[count:], offset + count
+
+    def write(self, span: Span, data: memoryview) -> Written:
+        part, offset = data[: span.length], span.offset
+        checksum = _checksum([part])
+        while part:
+            count = os.pwrite(self._descriptor(span.file), part, offset)
+            part, offset = part[count:], offset + count
+        return Written(span, checksum)
+
+    def _descriptor(self, name: str) -> int:
+        if name not in self._open:
+            self._open[name] = self.enter_context((self._folder / name).open(self._mode, buffering=0)).fileno()
+        return self._open[name]
+
+
+def read_chunks(folder: Path, span: Span) -> Iterator[memoryview]:
+    """Each chunk is valid until the next is asked for."""
+    buffer = np.empty(min(span.length, _CHUNK), np.uint8).data
+    with _OpenFiles(folder, "rb") as files:
+        for _, ((_, part),) in _windows([span], _CHUNK):
+            files.read(part, buffer)
+            yield buffer[: part.length]
+
+
+def write_chunks(folder: Path, span: Span, chunks: Iterable[memoryview]) -> list[Written]:
+    written, offset = [], span.offset
+    with _OpenFiles(folder, "r+b") as files:
+        for chunk in chunks:
+            written.append(files.write(Span(span.file, offset, len(chunk)), chunk))
+            offset += len(chunk)
+    return written
+
+
+def is_intact(folder: Path, written: Written) -> bool:
+    try:
+        return _checksum(read_chunks(folder, written.span)) == written.checksum
+    except (OSError, MoeconvError):
+        return False
+
+
+def read_bytes(folder: Path, spans: Sequence[Span], device: torch.device) -> Tensor:
+    size = sum(span.length for span in spans)
+    staged = device.type == "cuda" and size > _CHUNK
+    data = torch.empty(size, dtype=torch.uint8, device=device if staged else "cpu")
+    with _OpenFiles(folder, "rb") as files:
+        if not staged:
+            view = data.numpy().data
+            for _, parts in _windows(spans, max(size, 1)):
+                for start, part in parts:
+                    files.read(part, view[start:])
+            return data.to(device)
+        lane = _lane(data.device)
+        with lane.copying():
+            for number, (window, parts) in enumerate(_windows(spans, _PINNED_BYTES)):
+                buffer, view, copied = lane.buffers[number % 2]
+                copied.synchronize()
+                for start, part in parts:
+                    files.read(part, view[start:])
+                data[window].copy_(buffer[: window.stop - window.start], non_blocking=True)
+                copied.record()
+    return data
+
+
+def write_bytes(folder: Path, spans: Sequence[Span], data: Tensor) -> list[Written]:
+    with _OpenFiles(folder, "r+b") as files:
+        if data.is_cpu or len(data) <= _CHUNK:
+            view = data.cpu().numpy().data
+            # In chunks, so that each is still in the cache when it is written after its checksum.
+            return [
+                files.write(part, view[window][start:])
+                for window, parts in _windows(spans, _CHUNK)
+                for start, part in parts
+            ]
+        lane, windows, written = _lane(data.device), list(_windows(spans, _PINNED_BYTES)), list[Written]()
+        with lane.copying():
+            for number in range(len(windows) + 1):  # one window ahead of the writes
+                if number < len(windows):
+                    (window, _), (buffer, _, copied) = windows[number], lane.buffers[number % 2]
+                    buffer[: window.stop - window.start].copy_(data[window], non_blocking=True)
+                    copied.record()
+                if number:
+                    _, view, copied = lane.buffers[1 - number % 2]
+                    copied.synchronize()
+                    written += (files.write(part, view[start:]) for start, part in windows[number - 1][1])
+        return written
+
+
+def _windows(spans: Sequence[Span], size: int) -> Iterator[tuple[slice, list[tuple[int, Span]]]]:
+    """The spans' bytes, end to end, cut into windows: each one's range, and its parts with their starts in it."""
+    parts: list[tuple[int, Span]] = []
+    begin = filled = 0
+    for file, offset, length in spans:
+        while length:
+            taken = min(length, size - filled)
+            parts.append((filled, Span(file, offset, taken)))
+            offset, length, filled = offset + taken, length - taken, filled + taken
+            if filled == size:
+                yield slice(begin, begin + size), parts
+                parts, begin, filled = [], begin + size, 0
+    if parts:
+        yield slice(begin, begin + filled), parts
+
+
+def _checksum(chunks: Iterable[memoryview]) -> int:
+    state = xxhash.xxh3_64()
+    for chunk in chunks:
+        state.update(chunk)
+    return state.intdigest()
+
+
+class _Lane:
+    """One thread's stream and pinned buffers, so that its copies overlap the others' and the arithmetic."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._stream = torch.cuda.Stream(device)
+        pinned = (torch.empty(_PINNED_BYTES, dtype=torch.uint8, device="cpu", pin_memory=True) for _ in range(2))
+        self.buffers = [(buffer, buffer.numpy().data, torch.cuda.Event()) for buffer in pinned]
+
+    def copying(self) -> ExitStack:
+        # The memory came from the computing stream, which may not be done with it.
+        self._stream.wait_stream(torch.cuda.current_stream(self._stream.device))
+        stack = ExitStack()
+        stack.enter_context(torch.cuda.stream(self._stream))
+        stack.callback(self._stream.synchronize)
+        return stack
+
+
+_LANES = threading.local()
+
+
+def _lane(device: torch.device) -> _Lane:
+    if str(device) not in vars(_LANES):
+        setattr(_LANES, str(device), _Lane(device))
+    return getattr(_LANES, str(device))

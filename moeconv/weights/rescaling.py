@@ -1,0 +1,61 @@
+"""A change that leaves an expert's function as it is: a row of up against the same column of down."""
+
+import base64
+import binascii
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moeconv.errors import Malformed, MoeconvError
+from moeconv.experts import Activation, ExpertWeights
+from moeconv.families.structure import Mlps
+from moeconv.storage.files import Files
+from moeconv.storage.side_files import RESCALING
+
+RESCALING_VERSION = 1
+STEPS_PER_OCTAVE = 16
+
+
+def can_rescale(activation: Activation) -> bool:
+    return activation.kind != "clamped-swiglu"  # its up is clamped and shifted
+
+
+def rescaled(experts: ExpertWeights[Tensor], steps: Tensor) -> ExpertWeights[Tensor]:
+    """Column i of down grows by 2^(steps[e, i] / 16), and up's row shrinks to match: by the root, under relu²."""
+    factors = (steps.to(experts.up.device).float() / STEPS_PER_OCTAVE).exp2()
+    divisors = factors if experts.activation.gated else factors.sqrt()
+    return replace(experts, up=experts.up.float() / divisors[..., None], down=experts.down.float() * factors[:, None])
+
+
+def encode_steps(steps: Tensor) -> str:
+    return base64.b64encode(steps.to(torch.int8).cpu().numpy().tobytes()).decode()
+
+
+def rescaling_record(layers: dict[str, str]) -> dict[str, Any]:
+    return {"version": RESCALING_VERSION, "layers": layers}
+
+
+class Rescaling:
+    """The record that a calibrated checkpoint carries, so that it can be compared with its source."""
+
+    def __init__(self, files: Files) -> None:
+        record = files.read_json(RESCALING) if RESCALING in files.sizes else rescaling_record({})
+        if (version := record.get("version")) != RESCALING_VERSION:
+            raise MoeconvError(
+                f"{files.show(RESCALING)} has version {version!r}; this moeconv reads {RESCALING_VERSION}. Upgrade it."
+            )
+        self._layers = record.get("layers")
+
+    def steps(self, mlps: Mlps) -> Tensor | None:
+        try:
+            if (text := self._layers.get(mlps.module)) is None:  # type: ignore[union-attr]
+                return None
+            return torch.frombuffer(bytearray(base64.b64decode(text)), dtype=torch.int8).view(
+                mlps.count, mlps.intermediate
+            )
+        except (AttributeError, TypeError, ValueError, RuntimeError, binascii.Error) as error:
+            raise Malformed(
+                "file-damaged", RESCALING, f"{RESCALING} does not fit {mlps.module}. Download it again."
+            ) from error
