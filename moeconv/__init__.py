@@ -13,6 +13,7 @@ from moeconv.version import __version__
 
 if TYPE_CHECKING:
     from moeconv.jobs.conversion import convert, dequantize
+    from moeconv.jobs.evaluation import evaluate
     from moeconv.jobs.inspection import inspect
     from moeconv.jobs.packing import load_packed_layer, pack, unpack
     from moeconv.jobs.pushing import push
@@ -30,6 +31,7 @@ __all__ = [
     "__version__",
     "convert",
     "dequantize",
+    "evaluate",
     "inspect",
     "load_packed_layer",
     "pack",
@@ -45,6 +47,7 @@ _HOMES = {
     "WeightSync": "jobs.weight_sync",
     "convert": "jobs.conversion",
     "dequantize": "jobs.conversion",
+    "evaluate": "jobs.evaluation",
     "inspect": "jobs.inspection",
     "load_packed_layer": "jobs.packing",
     "pack": "jobs.packing",

@@ -11,6 +11,7 @@ from tests.support.checkpoints import make_qwen
 from tests.support.families import make_family
 from tests.support.hub import WRITER, Hub
 from tests.support.simulated_kernels import simulated_flashinfer
+from tests.support.text import babble, with_tokenizer
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 if not torch.cuda.is_available():
@@ -80,3 +81,18 @@ def hub(monkeypatch, tmp_path):
     yield server
     server.shutdown()
     server.server_close()
+
+
+@pytest.fixture(scope="session")
+def speaking(tmp_path_factory, family):
+    """From a key of `SETTINGS` to a copy of that model with a tokenizer."""
+    return cache(lambda name: with_tokenizer(family(name)[0], tmp_path_factory.mktemp("speaking") / name))
+
+
+@pytest.fixture(scope="session")
+def texts(tmp_path_factory):
+    """One to calibrate on, and another to measure on."""
+    paths = [tmp_path_factory.mktemp("text") / name for name in ("seen.txt", "unseen.txt")]
+    for seed, path in enumerate(paths):
+        path.write_text(babble(5000, seed))
+    return paths

@@ -101,6 +101,7 @@ class Reader:
     keys: tuple[str, ...]  # it takes the first that has entries
     linears: tuple[Match, ...]
     experts: tuple[Match, ...]
+    needs_targets: bool = False  # it refuses a module that is neither skipped nor a target
     head: bool = False  # it would quantize lm_head
 
 
@@ -122,7 +123,7 @@ READERS = {
     "sglang modelopt": Reader(
         _MODELOPT, (Entries.dotted_run, Entries.glob_or_part), (Entries.glob_or_part,), head=True
     ),
-    "sglang compressed-tensors": Reader(("ignore",), _SGLANG_CT, _SGLANG_CT),
+    "sglang compressed-tensors": Reader(("ignore",), _SGLANG_CT, _SGLANG_CT, needs_targets=True),
     "trtllm fp8": Reader(_NATIVE[1:], _TRT, _TRT),
     "trtllm mxfp8": Reader(_NATIVE, _TRT, _TRT),
     "trtllm modelopt": Reader(_MODELOPT, _TRT, _TRT),
@@ -144,25 +145,25 @@ class Reading:
         groups = tables(config.get("config_groups")) if dialect.name == "compressed-tensors" else []
         self._targets = [Entries.of(group.get("targets")) for group in groups]
         layers = config.get("quantized_layers") if str(config.get("quant_algo")).upper() == "MIXED_PRECISION" else None
+        self.untargeted: list[str] = []
         self._listed = Entries.of(list(layers)) if isinstance(layers, dict) else None
 
     def quantizes(self, name: str, fused_name: str | None = None, first_expert: str | None = None) -> bool:
         """`first_expert` is one projection's module, given when `name` is a layer's routed experts."""
         if self.reader is None:  # `mxfp4` reads no list
             return first_expert is not None
-        if self._targets and first_expert:  # compressed-tensors looks experts up by their projections
-            name = first_expert
-        names = [name, *filter(None, [fused_name])]
-        if any(
-            match(self._skip, each)
-            for match in (self.reader.experts if first_expert else self.reader.linears)
-            for each in names
-        ):
+        # compressed-tensors looks experts up by their projections.
+        names = [first_expert if self._targets and first_expert else name, *filter(None, [fused_name])]
+        matches = self.reader.experts if first_expert else self.reader.linears
+        if any(match(self._skip, each) for match in matches for each in names):
             return False
         if self._listed is not None:
             return self._listed.child(name) or any(map(self._listed.exact, names))
-        by_class = {"Linear", "FusedMoE", "RoutedExperts"} if first_expert else {"Linear"}
-        return not self._targets or any(
-            targets.items & by_class or any(targets.dotted_suffix(each) or targets.pattern(each) for each in names)
+        classes = {"Linear", "FusedMoE", "RoutedExperts"} if first_expert else {"Linear"}
+        targeted = not self._targets or any(
+            targets.items & classes or any(targets.dotted_suffix(each) or targets.pattern(each) for each in names)
             for targets in self._targets
         )
+        if not targeted:
+            self.untargeted.append(name)
+        return targeted

@@ -42,6 +42,8 @@ def check_skip_lists(model: Model, engines: list[str], findings: Findings) -> No
         for weight in linears:
             if _quantizes(model, engine, reading, weight) != bool(weight.spelling):
                 wrong[weight.module] = "wrongly-skipped" if weight.spelling else "not-skipped"
+        if reading.reader and reading.reader.needs_targets:
+            findings.add("not-targeted", reading.untargeted, "It is neither ignored nor any group's target.", [engine])
         for module, code in wrong.items():
             if not module.startswith(drafts) or code == "wrongly-skipped":
                 affected[code, module].append(engine)

@@ -6,6 +6,7 @@ import click
 
 from moeconv.cli.bench import bench
 from moeconv.cli.conversion import convert, dequantize
+from moeconv.cli.evaluation import evaluate, report
 from moeconv.cli.listings import kernels, recipes
 from moeconv.cli.packing import pack, unpack
 from moeconv.cli.push import push
@@ -29,7 +30,21 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[quantize, verify, inspect, push, convert, dequantize, recipes, pack, unpack, kernels, bench],
+    commands=[
+        quantize,
+        verify,
+        evaluate,
+        report,
+        inspect,
+        push,
+        convert,
+        dequantize,
+        recipes,
+        pack,
+        unpack,
+        kernels,
+        bench,
+    ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.version_option(__version__, prog_name="moeconv")

@@ -19,6 +19,7 @@ def together(*options: Decorator) -> Decorator:
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 revision = click.option("--revision", help="A branch, tag or commit of a Hub model.")
+source_revision = click.option("--source-revision", metavar="TEXT", help="A branch, tag or commit of SRC.")
 family = click.option("--family", metavar="FILE", help="A TOML file that describes a model family.")
 source = together(click.argument("model"), revision, family)
 device = click.option("--device", metavar="cpu|cuda[:N]", help="By default a GPU, if there is one.")

@@ -4,12 +4,14 @@ import json
 import sys
 import threading
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, Self
 
 import click
 
+from moeconv.errors import MoeconvError
 from moeconv.progress import Progress
 from moeconv.units import show_size
 
@@ -34,6 +36,19 @@ def say_table(rows: Iterable[Sequence[object]], indent: str = "") -> None:
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
         say(indent + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
+class _NoVerdict(click.ClickException):
+    exit_code = 2
+
+
+@contextmanager
+def verdict_command() -> Iterator[None]:
+    """Status 1 is kept for a verdict, so whatever prevents one gives 2."""
+    try:
+        yield
+    except MoeconvError as error:
+        raise _NoVerdict(printable(str(error))) from error
 
 
 class TerminalProgress(Progress):

@@ -1,5 +1,3 @@
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -7,30 +5,17 @@ import click
 import moeconv
 from moeconv.cli import options
 from moeconv.cli.summary import say_compatibility
-from moeconv.cli.terminal import TerminalProgress, printable, say, say_json, say_table
+from moeconv.cli.terminal import TerminalProgress, say, say_json, say_table, verdict_command
 from moeconv.units import show_size
 
 if TYPE_CHECKING:
     from moeconv.jobs.verification import Verification
 
 
-class _NoVerdict(click.ClickException):
-    exit_code = 2
-
-
-@contextmanager
-def verdict_command() -> Iterator[None]:
-    """Status 1 is kept for a verdict, so whatever prevents one gives 2."""
-    try:
-        yield
-    except moeconv.MoeconvError as error:
-        raise _NoVerdict(printable(str(error))) from error
-
-
 @click.command()
 @options.source
 @click.option("--source", metavar="SRC", help="The model that it was made from, to compare every weight with.")
-@click.option("--source-revision", metavar="TEXT", help="A branch, tag or commit of SRC.")
+@options.source_revision
 @click.option("--engine", metavar="vllm|sglang|trtllm|transformers", help="Judge by this engine alone.")
 @click.option("--arch", metavar="sm80|sm89|sm90|sm100|sm120", help="Judge for this generation of GPU.")
 @click.option("--tp", type=int, help="Judge at this tensor-parallel size. By default 1.")

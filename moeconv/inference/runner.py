@@ -1,5 +1,7 @@
 """transformers' own model, built empty. A layer's weights are read as it runs, and its experts are ours to compute."""
 
+import json
+import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -152,11 +154,13 @@ class _Experts(nn.Module):
 
 def _build(model: Model, device: torch.device) -> Any:
     transformers = require_extra("transformers", "eval")
-    raw = with_declaration(model.checkpoint.config, None)
+    # transformers saves an infinity as {"__float__": "Infinity"}.
+    text = json.dumps(with_declaration(model.checkpoint.config, None))
+    raw = json.loads(text, object_hook=lambda table: math.inf if table == {"__float__": "Infinity"} else table)
     kind = model.family.transformers_type or str(raw.pop("model_type", None))
     if kind not in transformers.CONFIG_MAPPING:
         raise MoeconvError(
-            f"transformers {transformers.__version__} has no model {kind!r}, and moeconv runs no remote one. Upgrade it."
+            f"transformers {transformers.__version__} has no model {kind!r}, and no remote one is run. Upgrade it."
         )
     # A config may name kernels to fetch and run, and is not trusted to.
     safe = {

@@ -110,7 +110,7 @@ class Output:
         new = sorted((path.name for path in self.stage.glob("[!.]*")), key=lambda name: name == INDEX)
         (self.stage / _PENDING_CONFIG).write_bytes(config)
         (self.stage / _MOVING).write_bytes(json_bytes({"old": old, "new": new}))
-        for path in (*self.stage.rglob("*"), self.stage):
+        for path in (*self.stage.rglob("[!.]*"), self.stage / _PENDING_CONFIG, self.stage / _MOVING, self.stage):
             sync(path)
         _remove([self.folder / name for name in old])
         sync(self.folder)
@@ -154,6 +154,17 @@ class Output:
 
 def json_bytes(value: Any) -> bytes:
     return json.dumps(value, indent=2).encode() + b"\n"
+
+
+def replace_file(path: Path, data: bytes) -> None:
+    """Whole or not at all, and never through a link that stands in its place."""
+    pending = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        with pending.open("xb") as file:
+            file.write(data)
+        pending.replace(path)
+    finally:
+        pending.unlink(missing_ok=True)
 
 
 def digest(*parts: object) -> str:

@@ -3,7 +3,6 @@
 python -m tests.benchmarks.weight_sync
 """
 
-import json
 import statistics
 import tempfile
 import time
@@ -12,7 +11,7 @@ from pathlib import Path
 import torch
 
 import moeconv
-from tests.support.checkpoints import qwen_config
+from tests.support.large import make_large
 
 LAYERS, EXPERTS, HIDDEN, INTERMEDIATE = 48, 128, 2048, 768
 TARGET_SECONDS = 0.15
@@ -24,26 +23,6 @@ ROWS = [
     ("fp8-block", {"kernel": "cutlass", "arch": "sm90"}),
     ("nvfp4", {"kernel": "trtllm", "arch": "sm100"}),
 ]
-
-
-def write_headers(folder):
-    """A sparse file: the sync reads no weights."""
-    entries, end = {}, 0
-    for layer in range(LAYERS):
-        for expert in range(EXPERTS):
-            for name in ("gate", "up", "down"):
-                shape = [HIDDEN, INTERMEDIATE] if name == "down" else [INTERMEDIATE, HIDDEN]
-                span = [end, end := end + 2 * HIDDEN * INTERMEDIATE]
-                entries[f"model.layers.{layer}.mlp.experts.{expert}.{name}_proj.weight"] = {
-                    "dtype": "BF16",
-                    "shape": shape,
-                    "data_offsets": span,
-                }
-    header = json.dumps(entries).encode()
-    with (folder / "model.safetensors").open("wb") as file:
-        file.write(len(header).to_bytes(8, "little") + header)
-        file.truncate(file.tell() + end)
-    (folder / "config.json").write_text(json.dumps(qwen_config(LAYERS, EXPERTS, HIDDEN, INTERMEDIATE)))
 
 
 def seconds(sync, fused):
@@ -66,7 +45,7 @@ def main():
         f"{torch.cuda.get_device_name()}, {LAYERS * sum(each.numel() for each in fused.values()) / 1e9:.0f}e9 weights"
     )
     with tempfile.TemporaryDirectory() as folder:
-        write_headers(Path(folder))
+        make_large(Path(folder), LAYERS, EXPERTS, HIDDEN, INTERMEDIATE, fill=False)  # the sync reads no weights
         for fmt, options in ROWS:
             sync = moeconv.WeightSync(folder, format=fmt, **options)
             median = statistics.median([seconds(sync, fused) for _ in range(6)][1:])

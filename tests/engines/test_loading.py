@@ -70,12 +70,18 @@ def test_every_family_in_every_format(converted, engine, dialect):
 
 
 @pytest.mark.parametrize("engine", ENGINES)
-def test_static_fp8(converted, engine, tmp_path):
-    folders = {}
-    static = make_static(converted("fp8"), tmp_path / "static")
-    for dialect in ("native", "modelopt", "compressed-tensors"):
-        moeconv.convert(static, folder := tmp_path / dialect, dialect=dialect)
-        folders[f"fp8-static {dialect}"] = folder
+def test_calibrated_output(speaking, texts, engine, tmp_path):
+    cases = {f"{name} fp8-static": (name, {"format": "fp8"}) for name in SETTINGS if name != "gpt_oss"}
+    cases |= {
+        f"qwen3_moe fp8-static {each}": ("qwen3_moe", {"format": "fp8", "dialect": each})
+        for each in ("native", "compressed-tensors")
+    }
+    cases["nemotron_h preset"] = "nemotron_h", {"recipe": "nemotron-fp8"}
+    cases["qwen3_moe whole nvfp4"] = "qwen3_moe", {"recipe": "qwen3-mxfp8", "format": "nvfp4"}
+    cases["qwen3_moe 6.5 bits"] = "qwen3_moe", {"format": "nvfp4", "target_bits": 6.5}
+    folders = {label: tmp_path / label for label in cases}
+    for label, (name, options) in cases.items():
+        moeconv.quantize(speaking(name), folders[label], calibration=texts[0], samples=2, sequence_length=16, **options)
     assert not failures(engine, judge(engine, folders))
 
 

@@ -10,7 +10,9 @@ from moeconv.reference.moe import routed_output
 from moeconv.weights.block import load_block
 from moeconv.weights.model import open_model
 from tests.support.checkpoints import EXPERT, assert_same_tensors, edited, load, make_qwen, read_json
+from tests.support.corpus import AGAINST_SOURCE, VALUES
 from tests.support.faults import plant
+from tests.support.ranks import two_ranks
 from tests.support.weights import FORMATS, gaussian, relative_error
 
 ON_GPU = {"device": "cuda", "validate": "kernel"}
@@ -88,3 +90,46 @@ def test_bench(converted, tmp_path):
     timings = read_json(tmp_path, "bench.json")["timings"]
     assert {each["kernel"][:2] for each in timings} == {"C3", "C1"} and (tmp_path / "bench.png").exists()
     assert all(0 < each["error"] <= each["limit"] and min(each["microseconds"]) > 0 for each in timings)
+
+
+def test_verify_reaches_the_kernel(qwen, converted):
+    for fmt in ("fp8-block", "nvfp4"):
+        result = moeconv.verify(converted(fmt), source=qwen, device="cuda")
+        assert result.sound and all(check.ran for check in result.checks)
+
+
+@pytest.mark.parametrize("name", ["one nan block scale", "swizzled mxfp8", "halves nvfp4", "two experts"])
+def test_verify_finds_on_a_gpu_what_it_finds_on_a_cpu(qwen, converted, name, tmp_path):
+    case = (VALUES | AGAINST_SOURCE)[name]
+    assert case.code in {
+        each.code for each in moeconv.verify(case.build(converted, tmp_path), source=qwen, device="cuda").findings
+    }
+
+
+def test_calibrating_and_evaluating(speaking, texts, tmp_path):
+    source, kl, short = speaking("qwen3_moe"), {}, {"sequence_length": 32, "device": "cuda"}
+    for rounding in ("search", "gptq"):
+        given = {"calibration": texts[0], "samples": 150, "generated_samples": 2, "rounding": rounding}
+        report = moeconv.quantize(source, tmp_path / rounding, format="nvfp4", validate="kernel", **given, **short)
+        assert all(check.ran for check in report.checks)
+        kl[rounding] = (
+            moeconv.evaluate(report.output, source=source, text=texts[1], weights_only=True, **short).texts[0].kl.value
+        )
+    on_kernel, simulated = (
+        moeconv.evaluate(report.output, source=source, text=texts[1], kernel=each, **short).texts[0]
+        for each in ("auto", None)
+    )
+    assert kl["gptq"] < kl["search"] and kl["gptq"] < simulated.kl.value
+    assert on_kernel.activations.startswith("kernel") and on_kernel.kl.value == pytest.approx(kl["gptq"], rel=0.3)
+    report = moeconv.quantize(
+        source, tmp_path / "bits", format="nvfp4", calibration=texts[0], samples=2, target_bits=6.5, **short
+    )
+    assert {layer.format for layer in report.layers} == {"nvfp4", "fp8-static"}
+
+
+def test_two_ranks_on_gpus(qwen, converted, tmp_path):
+    ((text, status),) = two_ranks(
+        qwen, tmp_path, "torchrun", "--format", "fp8-block", "--device", "cuda", "--validate", "kernel"
+    )
+    assert status == 0 and "8 experts" in text, text
+    assert_same_tensors(load(tmp_path), load(converted("fp8-block")))

@@ -136,7 +136,7 @@ STRUCTURE = {
         None, "nvfp4", config=skip(lambda _: ["re:.*self_attn.*", "re:.*mlp.gate$"]), options=CT
     ),
     "targets instead of a skip list": Case(
-        None,
+        "not-targeted",
         "nvfp4",
         options=CT,
         config=lambda config: (
@@ -159,6 +159,7 @@ STRUCTURE = {
         "fp8-block",
         add_bf16_mtp,
         lambda config: config.update(num_nextn_predict_layers=1),
+        family="deepseek_v3",
         silent=True,
     ),
     "mtp dropped": Case(None, "mxfp8", config=lambda config: config.update(num_nextn_predict_layers=1)),
@@ -168,7 +169,9 @@ STRUCTURE = {
     "an absent expert": Case("expert-missing", "mxfp8", drop(EXPERT)),
     "an absent scale": Case("tensor-incomplete", "nvfp4", drop(UP, "scale_2")),
     "a misshapen scale": Case(
-        "tensor-incomplete", "mxfp8", lambda all: all.update({f"{UP}.weight_scale": all[f"{UP}.weight_scale"][:, :4]})
+        "tensor-incomplete",
+        "mxfp8",
+        lambda all: all.update({f"{UP}.weight_scale": all[f"{UP}.weight_scale"].repeat(1, 2)}),
     ),
     "one input scale absent": Case("input-scale-missing", "nvfp4", drop(DOWN, "input_scale")),
     "no input scales": Case("input-scale-missing", "nvfp4", drop("input_scale")),

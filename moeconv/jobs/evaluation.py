@@ -1,0 +1,190 @@
+"""Evaluates a quantized model against its source. It can fail."""
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from moeconv.errors import MoeconvError
+from moeconv.evaluation import hypothesis
+from moeconv.evaluation.on_tasks import Tasks, server_model, task_name
+from moeconv.evaluation.on_text import Pass, measure_text
+from moeconv.evaluation.serving import fits_in_memory, serving_runner
+from moeconv.evaluation_report import Evaluation, TaskResult, TextResult
+from moeconv.inference.runner import Runner
+from moeconv.inference.texts import load_tokenizer, require_known_tokens, token_rows
+from moeconv.jobs.job import explained
+from moeconv.kernels.choice import KernelChoice
+from moeconv.numerics.formats import all_formats
+from moeconv.pipeline.quantizer import choose_device
+from moeconv.progress import Progress
+from moeconv.publishing.records import read_evaluation
+from moeconv.storage.output import EVALUATION, REPORT, json_bytes, replace_file
+from moeconv.weights.model import Model, open_model
+
+Paths = str | Path | Sequence[str | Path]
+
+
+@explained()
+def evaluate(
+    model: str | Path,
+    *,
+    source: str | Path | None = None,
+    text: Paths = (),
+    samples: int = 8,
+    sequence_length: int = 512,
+    max_kl: float | None = None,
+    weights_only: bool = False,
+    kernel: str | None = None,
+    tasks: str | Sequence[str] = (),
+    limit: int | None = None,
+    num_fewshot: int | None = None,
+    reference: str | Sequence[str] = (),
+    server: str | None = None,
+    served_model: str | None = None,
+    revision: str | None = None,
+    source_revision: str | None = None,
+    family: str | Path | None = None,
+    trust_remote_code: bool = False,
+    device: str | None = None,
+    progress: Progress | None = None,
+) -> Evaluation:
+    """The arguments are the flags of `moeconv eval`. In moeconv's own output, the result is also stored."""
+    texts, specs = [text] if isinstance(text, str | Path) else list(text), _items(tasks)
+    references = _references(_items(reference), [task_name(spec) for spec in specs])
+    problems = {
+        "Say what to measure on, with --text FILE or --tasks NAMES.": not texts and not specs,
+        "--text compares with the source. Pass --source.": texts and not source,
+        "A task needs something to compare with. Pass --source, or --reference TASK=SCORE.": not source
+        and len(references) < len(specs),
+        "--server answers tasks only. Pass --tasks.": server and not specs,
+        "--max-kl must be a number, 0 or more.": max_kl is not None and not 0 <= max_kl < math.inf,
+        "--limit must be 1 or more.": limit is not None and limit < 1,
+    }
+    for message in filter(problems.get, problems):
+        raise MoeconvError(message)
+    where, progress = choose_device(device), progress or Progress()
+    choice = None if kernel is None else KernelChoice.parse(None if kernel.lower() == "auto" else kernel, None)
+    subject, original = (
+        open_model(model, revision, family),
+        open_model(source, source_revision, family) if source else None,
+    )
+    if original and _outline(original) != _outline(subject):
+        raise MoeconvError(f"{source} has other layers or sizes than {model}. Give the model that it was made from.")
+    tokenizer = load_tokenizer(original or subject, trust_remote_code)
+
+    def runner(which: Model, resident: bool = False) -> tuple[Runner, str]:
+        which.checkpoint.files.fetch(which.checkpoint.shards)
+        own = which is subject
+        return serving_runner(
+            which, where, own and not weights_only, choice if own else None, resident and fits_in_memory(which, where)
+        )
+
+    def answerer(which: Model) -> Any:
+        from moeconv.evaluation.harness_model import HarnessModel
+
+        if server and which is subject:
+            return server_model(server, served_model or str(model), tokenizer)
+        return HarnessModel(runner(which, resident=True)[0], tokenizer)
+
+    harness = Tasks(specs) if specs else None
+    results = Evaluation()
+    if original and texts:
+        length = min(sequence_length, subject.config.count("max_position_embeddings") or sequence_length)
+        rows = {Path(each).name: token_rows(each, tokenizer, samples, length) for each in texts}
+        results.texts.extend(
+            _on_texts(
+                rows, runner(original)[0], *runner(subject), _limit(subject) if max_kl is None else max_kl, progress
+            )
+        )
+    for name in harness.names if harness else ():
+        assert harness is not None
+        results.tasks.append(
+            _on_task(harness, name, answerer, subject, references.get(name, original), limit, num_fewshot)
+        )
+    _store(subject, results, model)
+    return results
+
+
+def _on_texts(
+    texts: dict[str, torch.Tensor],
+    source: Runner,
+    quantized: Runner,
+    activations: str,
+    max_kl: float,
+    progress: Progress,
+) -> list[TextResult]:
+    results = []
+    for name, rows in texts.items():
+        require_known_tokens(rows, quantized.model)
+        ours = Pass.over(quantized, rows, progress)
+        results.append(measure_text(name, rows, Pass.over(source, rows, progress), ours, activations, max_kl))
+    return results
+
+
+def _on_task(
+    harness: Tasks,
+    name: str,
+    answerer: Callable[[Model], Any],
+    subject: Model,
+    reference: Model | float | None,
+    limit: int | None,
+    shots: int | None,
+) -> TaskResult:
+    assert reference is not None
+    if not isinstance(reference, Model):
+        hypothesis.require_power(name, reference, limit or 0, 0.0)
+        scores = harness.run(name, answerer(subject), limit, shots)
+        return hypothesis.unpaired(name, scores.metric, list(scores.by_sample.values()), reference)
+    theirs = harness.run(name, answerer(reference), limit, shots).by_sample
+    hypothesis.paired(name, "", [*theirs.values()], [*theirs.values()])  # a refusal comes before the second run
+    ours = harness.run(name, answerer(subject), limit, shots)
+    return hypothesis.paired(name, ours.metric, [ours.by_sample[key] for key in theirs], [*theirs.values()])
+
+
+def _limit(model: Model) -> float:
+    return max(
+        (all_formats()[name].max_kl for name in model.formats),
+        default=max(fmt.max_kl for fmt in all_formats().values()),
+    )
+
+
+def _outline(model: Model) -> tuple[object, ...]:
+    shapes = [(layer.index, mlps.count, mlps.hidden) for layer, mlps in model.routed if not layer.draft]
+    return shapes, model.config.top_k, model.config.count("vocab_size")
+
+
+def _items(value: str | Sequence[str]) -> list[str]:
+    return [
+        item.strip()
+        for each in ([value] if isinstance(value, str) else value)
+        for item in each.split(",")
+        if item.strip()
+    ]
+
+
+def _references(items: list[str], names: list[str]) -> dict[str, float]:
+    scores = {}
+    for item in items:
+        name, _, score = item.rpartition("=")
+        name = name.strip().lower() or (names[0] if len(names) == 1 else "")
+        try:
+            scores[names[names.index(name)]] = float(score)
+        except ValueError:
+            raise MoeconvError(f"--reference {item} must be TASK=SCORE, for one of --tasks and out of 100.") from None
+    return scores
+
+
+def _store(model: Model, new: Evaluation, given: str | Path) -> None:
+    """Beside results on other texts and tasks. Another tool's folder, or the Hub's cache, stays as it is."""
+    files = model.checkpoint.files
+    if REPORT not in files.sizes or files.revision or not Path(given).expanduser().is_dir():
+        return
+    old = read_evaluation(files) or Evaluation()
+    texts = {(each.text, each.activations): each for each in (*old.texts, *new.texts)}
+    tasks = {each.task: each for each in (*old.tasks, *new.tasks)}
+    with suppress(PermissionError):
+        replace_file(files.folder / EVALUATION, json_bytes(Evaluation([*texts.values()], [*tasks.values()]).to_dict()))

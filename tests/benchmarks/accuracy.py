@@ -1,0 +1,60 @@
+"""KL from a source, for several of its quantized versions. The source runs once.
+
+python -m tests.benchmarks.accuracy SOURCE --texts A.txt B.txt --models DIR[+] ...
+
+A `+` after a folder simulates its activation quantization too. The first model is the yardstick.
+"""
+
+import argparse
+import math
+from pathlib import Path
+
+import torch
+
+from moeconv import Progress
+from moeconv.evaluation.on_text import Pass, measure_text
+from moeconv.evaluation.serving import serving_runner
+from moeconv.inference.texts import load_tokenizer, token_rows
+from moeconv.pipeline.quantizer import choose_device
+from moeconv.weights.model import open_model
+
+
+def main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("source")
+    parser.add_argument("--texts", nargs="+", type=Path)
+    parser.add_argument("--models", nargs="+")
+    parser.add_argument("--samples", type=int, default=3)
+    given = parser.parse_args()
+    source, device = open_model(given.source), choose_device(None)
+    tokenizer = load_tokenizer(source)
+    rows = torch.cat([token_rows(text, tokenizer, given.samples, 512) for text in given.texts])
+    original, yardstick = Pass.over(serving_runner(source, device, False)[0], rows, Progress()), None
+    print("model", *(text.stem for text in given.texts), "mean", "share", "top-1", sep=" | ")
+    for name in given.models:
+        quantized = Pass.over(
+            serving_runner(open_model(name.rstrip("+")), device, name.endswith("+"))[0], rows, Progress()
+        )
+        parts = [slice(at, at + given.samples) for at in range(0, len(rows), given.samples)]
+        results = [
+            measure_text("", rows[part], original.part(part), quantized.part(part), "", math.inf) for part in parts
+        ]
+        mean, top = (
+            sum(getattr(each, key).value for each in results) / len(results) for key in ("kl", "top1_agreement")
+        )
+        error = math.hypot(*(each.kl.standard_error for each in results)) / len(results)
+        yardstick = yardstick or mean
+        figures = [f"{each.kl.value:.4f}" for each in results]
+        print(
+            Path(name).name,
+            *figures,
+            f"{mean:.4f} ± {error:.4f}",
+            f"{mean / yardstick:.2f}",
+            f"{top:.1%}",
+            sep=" | ",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,41 @@
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import moeconv
+from tests.support.checkpoints import assert_same_tensors, load
+
+ROOT = Path(__file__).parents[1]
+
+
+def test_the_wheel_is_whole_and_runs_outside_the_checkout(qwen, converted, tmp_path):
+    sources = ["moeconv", "formats", "recipes"]
+    for name in sources:
+        shutil.copytree(ROOT / name, tmp_path / "tree" / name, ignore=shutil.ignore_patterns("__pycache__"))
+    expected = {path.relative_to(tmp_path / "tree").as_posix() for path in (tmp_path / "tree").rglob("*.*")}
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, tmp_path / "tree")
+    build = "from setuptools import build_meta; build_meta.build_wheel('..')"
+    subprocess.run([sys.executable, "-c", build], cwd=tmp_path / "tree", check=True, capture_output=True)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        assert {name if name.startswith("moeconv/") else f"moeconv/{name}" for name in expected} <= set(
+            wheel.namelist()
+        )
+        wheel.extractall(tmp_path / "site")
+
+    job = (
+        "import moeconv, sys; moeconv.quantize(*sys.argv[1:], format='mxfp8', backend='torch'); print(moeconv.__file__)"
+    )
+    env = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
+    used = subprocess.check_output(
+        [sys.executable, "-c", job, qwen, tmp_path / "out"], cwd=tmp_path, env=env, text=True
+    )
+    assert used.startswith(str(tmp_path / "site"))
+    assert_same_tensors(load(tmp_path / "out"), load(converted("mxfp8")))
+
+
+def test_every_public_name_loads():
+    assert all(getattr(moeconv, name) for name in moeconv.__all__)
