@@ -45,7 +45,9 @@ output = together(
     click.option("-o", "--output", metavar="DIR", help="By default a new folder here, named after the model."),
     click.option("--overwrite", is_flag=True, help="Replace moeconv's own earlier output in that folder."),
     click.option(
-        "--max-shard-size", metavar="SIZE", help="Such as 200MB. By default a twelfth of the model, from 250MB to 5GB."
+        "--max-shard-size",
+        metavar="SIZE",
+        help="Such as 200MB. By default a sixteenth of the output, from 150MB to 5GB.",
     ),
     max_memory,
     click.option("--dry-run", is_flag=True, help="Show what would be written, from the headers alone."),

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from moeconv.experts import ExpertWeights
-from moeconv.reference.moe import expert_outputs, hidden_states
+from moeconv.reference.moe import down_outputs, hidden_states
 
 TOKENS_PER_EXPERT = 16
 # Where SwiGLU is far from symmetric in gate and up, and GPT-OSS's clamp starts to act.
@@ -37,11 +37,13 @@ def make_probes(experts: ExpertWeights[Tensor]) -> Probes:
     octaves = octaves.nan_to_num(0.0).clamp(usual - _MOST_OCTAVES, usual + _MOST_OCTAVES)
     tokens = (pattern * octaves.exp2()[:, None, None]).bfloat16().float()
 
-    expected = expert_outputs(experts, tokens)
-    # A large bias must not hide the weights' share, though BF16 can only resolve so much beside it.
-    own_share = _norms(expected if experts.down_bias is None else expected - experts.down_bias[:, None])
-    yardstick = torch.maximum(own_share, _norms(expected) / 4).clamp(min=1e-30)
-    return Probes(tokens, expected, yardstick, hidden_states(experts, tokens).abs().amax((1, 2)))
+    hidden = hidden_states(experts, tokens)
+    expected = down_outputs(experts, hidden)
+    yardstick = _norms(expected)
+    if experts.down_bias is not None:
+        # A large bias must not hide the weights' share, though BF16 can only resolve so much beside it.
+        yardstick = torch.maximum(_norms(expected - experts.down_bias[:, None]), yardstick / 4)
+    return Probes(tokens, expected, yardstick.clamp(min=1e-30), hidden.abs().amax((1, 2)))
 
 
 @cache
@@ -52,4 +54,4 @@ def _pattern(hidden: int, device: torch.device) -> Tensor:
 
 
 def _norms(values: Tensor) -> Tensor:
-    return values.double().flatten(1).norm(dim=1)
+    return torch.linalg.vector_norm(values, dim=(1, 2), dtype=torch.float64)

@@ -10,7 +10,7 @@ from moeconv.experts import ExpertWeights
 from moeconv.families.structure import Mlps
 from moeconv.inference.runner import Routed
 from moeconv.numerics.tensor import Matrices, dense
-from moeconv.reference.moe import hidden_states
+from moeconv.reference.moe import down_outputs, hidden_states
 from moeconv.weights.model import Model
 
 _GROUP_BYTES = {"cpu": 16 * 2**20, "cuda": 256 * 2**20}
@@ -35,9 +35,7 @@ def activations(expert: ExpertWeights[Tensor], tokens: Tensor) -> Tensor:
 
 
 def project_down(expert: ExpertWeights[Tensor], hidden: Tensor) -> Tensor:
-    return torch.nn.functional.linear(
-        hidden, expert.down[0], None if expert.down_bias is None else expert.down_bias[0].float()
-    )
+    return down_outputs(expert, hidden[None])[0]
 
 
 @dataclass

@@ -68,7 +68,8 @@ class Runner:
     @torch.no_grad()
     def hidden_states(self, ids: Tensor, **arguments: Any) -> Any:
         """transformers' output for token ids `[B, L]`."""
-        return self.module(input_ids=ids.to(self.device), **{"use_cache": False} | arguments)
+        embedded = self.module.get_input_embeddings()(ids.to(self.device))
+        return self.module(inputs_embeds=embedded, **{"use_cache": False} | arguments)
 
     def logits(self, hidden: Tensor) -> Tensor:
         if self._head is None:

@@ -10,7 +10,7 @@ from moeconv.numerics.formats import Coding
 
 def run_length(coding: Coding) -> int:
     """Errors are bounded run by run along a row, so that one bad block among millions shows."""
-    return coding.block[1] if coding.block and coding.block[0] == 1 else 32
+    return (coding.block[:1] == (1,) and coding.block[1]) or 32
 
 
 @dataclass(frozen=True)
@@ -25,8 +25,8 @@ class Deviation:
     @classmethod
     def of_parts(cls, parts: Tensor) -> "Deviation":
         """From `[E, parts, 4]`, which holds the four figures for each part of each matrix."""
-        sums, peaks = parts[..., :2].double().sum(1).cpu(), parts[..., 2:].amax(1).double().cpu()
-        return cls(sums[:, 0], sums[:, 1], peaks[:, 0], peaks[:, 1])
+        sums, peaks = parts[..., :2].sum(1, dtype=torch.float64), parts[..., 2:].amax(1)
+        return cls(*torch.cat([sums, peaks], 1).cpu().unbind(1))
 
     @property
     def relative_error(self) -> Tensor:

@@ -14,19 +14,20 @@ from moeconv.units import parse_size, show_size
 from moeconv.weights.model import Model
 
 T = TypeVar("T")
+_MOST_THREADS = 15
 _INTERPRETER_BYTES = 500_000_000  # Python with torch, or a CUDA context
 
 
 @dataclass(frozen=True)
 class _Habits:
     default_limit: str
-    threads: int
+    least_threads: int
     group_bytes: int  # larger gains nothing
     working_copies: float  # of the one group that is being computed on, beyond what its thread holds
 
 
 # On a CPU, small groups reuse the allocator's pages. On a GPU, the gate's reference is float32.
-_HABITS = {"cpu": _Habits("1.5GB", 3, 32 * 2**20, 1), "cuda": _Habits("8GB", 12, 320 * 2**20, 6)}
+_HABITS = {"cpu": _Habits("1.5GB", 3, 32 * 2**20, 2), "cuda": _Habits("8GB", 6, 320 * 2**20, 6)}
 
 
 @dataclass(frozen=True)
@@ -38,17 +39,14 @@ class Budget:
     def of(cls, model: Model, device: torch.device, max_memory: int | str | None = None) -> "Budget":
         habits, routed = _HABITS[device.type], model.stored(model.routed[0][1])
         usable = parse_size(max_memory or habits.default_limit) - _INTERPRETER_BYTES
-        wide = not routed.format and routed.of("up", range(1))[0].parts["values"].dtype != "BF16"
-        # A thread holds a group and its result. Any source but BF16 is widened to float32 on the way.
-        held, working = (
-            2.6 if wide else 1.6 if not routed.format else 2.0,
-            habits.working_copies + 2 * bool(wide or routed.format),
-        )
+        is_bf16 = not routed.format and routed.of("up", range(1))[0].parts["values"].dtype == "BF16"
+        # A thread holds a group, or its result. Any source but BF16 is widened to float32 on the way.
+        held, working = (1.1, habits.working_copies) if is_bf16 else (2.1, habits.working_copies + 2)
         expert = routed.mlps.expert_bytes
         if max_memory and usable < (least := expert * (held + working)):
             enough = show_size(least + _INTERPRETER_BYTES + 1e7)
             raise MoeconvError(f"--max-memory {max_memory} cannot hold one expert. Give {enough} or more.")
-        threads = min(habits.threads if device.type == "cuda" else max(habits.threads, (os.cpu_count() or 1) // 2), 12)
+        threads = min(max(habits.least_threads, (os.cpu_count() or 1) - 1), _MOST_THREADS)
         group = max(min(habits.group_bytes, int(usable / (threads * held + working))), expert)
         return cls(max(min(threads, int((usable / group - working) / held)), 1), group)
 

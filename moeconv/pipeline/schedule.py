@@ -8,7 +8,7 @@ from moeconv.plan.plan import Plan
 from moeconv.plan.work import Experts, Work
 from moeconv.weights.mlps import StoredMlps
 
-_LANES = 12
+_LANES = 16
 
 
 @dataclass(frozen=True, eq=False)

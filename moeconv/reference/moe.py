@@ -22,7 +22,11 @@ def hidden_states(experts: ExpertWeights[Tensor], tokens: Tensor) -> Tensor:
 
 def expert_outputs(experts: ExpertWeights[Tensor], tokens: Tensor) -> Tensor:
     """`[E, T, H]`, when expert e takes `tokens[e]`."""
-    return _linear(hidden_states(experts, tokens), experts.down, experts.down_bias)
+    return down_outputs(experts, hidden_states(experts, tokens))
+
+
+def down_outputs(experts: ExpertWeights[Tensor], hidden: Tensor) -> Tensor:
+    return _linear(hidden, experts.down, experts.down_bias)
 
 
 def routed_output(

@@ -10,7 +10,7 @@ from moeconv.storage.header import ITEM_BYTES, TensorInfo
 
 _ENTRY_BYTES = 128  # a header entry, less its name
 # Writes to one file queue behind each other, so even a small model gets several.
-_USUAL_COUNT, _USUAL_BYTES = 12, (250_000_000, 5_000_000_000)
+_USUAL_COUNT, _USUAL_BYTES = 16, (150_000_000, 5_000_000_000)
 
 
 @dataclass(frozen=True)

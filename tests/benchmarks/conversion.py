@@ -64,7 +64,8 @@ def main(scratch, cases, with_peer):
         whole, resident, _ = measure("-m", "moeconv", "quantize", source, "-o", fresh(), *flags)
         whole_floor = measure("-m", "tests.benchmarks.floor", source, fresh(), report.output_bytes)[0]
         line = (
-            f"{case:13} steady {steady:5.2f} GB/s, floor {least:5.2f} ({steady / least:.0%}); first run {ours[0]:.1f} s; "
+            f"{case:13} steady {steady:5.2f} GB/s, floor {least:5.2f} ({steady / least:.0%}); "
+            f"first run {ours[0]:.1f} s; "
             f"process {whole:.1f} s in {resident:.2f} GB, floor {whole_floor:.1f} s ({whole / whole_floor:.2f}x)"
         )
         if with_peer and case in PEER_SCHEMES:

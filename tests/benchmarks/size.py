@@ -18,7 +18,8 @@ from tests.support.large import make_large
 MODELS = {"ten Granites": (240, 32, 1024, 512, 1_220_000), "a DeepSeek-V3 layer": (1, 256, 7168, 2048)}
 JOB = """
 import sys, torch, moeconv
-moeconv.quantize(*sys.argv[1:3], format="fp8-block", device=sys.argv[3], validate="kernel" if sys.argv[3] == "cuda" else "auto")
+validate = "kernel" if sys.argv[3] == "cuda" else "auto"
+moeconv.quantize(*sys.argv[1:3], format="fp8-block", device=sys.argv[3], validate=validate)
 print(torch.cuda.max_memory_reserved() / 1e9)
 """
 
@@ -30,7 +31,8 @@ def memory(scratch, devices):
         for device in devices:
             seconds, resident, on_gpu = measure("-c", JOB, source, scratch / "out", device)
             print(
-                f"{name}, {size:.1f} GB, {device}: {seconds:.0f} s, {resident:.2f} GB resident, {float(on_gpu):.2f} GB of GPU",
+                f"{name}, {size:.1f} GB, {device}: {seconds:.0f} s, "
+                f"{resident:.2f} GB resident, {float(on_gpu):.2f} GB of GPU",
                 flush=True,
             )
             shutil.rmtree(scratch / "out")

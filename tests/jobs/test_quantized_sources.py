@@ -90,6 +90,20 @@ def test_fp8_attention_is_kept_and_declared_in_its_own_format(deepseek_fp8, tmp_
     assert declaration(tmp_path)["ignored_layers"] == ["lm_head", "model.layers.1.mlp.gate"]
 
 
+def test_fp8_with_a_scale_for_each_row(qwen, converted, tmp_path):
+    def by_row(tensors):
+        for name in [name for name in tensors if name.endswith("weight_scale")]:
+            tensors[name] = tensors[name].expand(len(tensors[name.removesuffix("_scale")]), 1)
+
+    def declare(config):
+        config["quantization_config"]["config_groups"]["group_0"]["weights"]["strategy"] = "channel"
+
+    source = edited(converted("fp8", dialect="compressed-tensors"), tmp_path / "in", by_row, declare)
+    assert moeconv.verify(source, source=qwen).sound
+    assert moeconv.quantize(source, tmp_path / "out", format="mxfp8").source.formats == ["fp8-channel"]
+    assert relative_error(decode(load(tmp_path / "out"), UP), load(qwen)[f"{UP}.weight"]) < 0.04
+
+
 def test_gpt_oss_stays_stacked_and_interleaved(family, converted, tmp_path):
     name, folder = "model.layers.0.mlp.experts.gate_up_proj", converted("mxfp4", "gpt_oss")
     source, output = load(family("gpt_oss")[0]), load(folder)

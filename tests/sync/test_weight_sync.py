@@ -1,4 +1,6 @@
 import random
+import runpy
+from pathlib import Path
 
 import pytest
 import torch
@@ -116,3 +118,9 @@ def test_writing_into_a_loaded_layer(qwen, converted):
 def test_bad_updates(qwen, weights, options, message):
     with pytest.raises(MoeconvError, match=message):
         list(WeightSync(qwen, format="mxfp8")(weights.items(), **options))
+
+
+def test_the_example_runs(capsys, monkeypatch):
+    monkeypatch.setattr("sys.argv", ["example"])
+    runpy.run_path(str(Path(__file__).parents[2] / "examples" / "rl_weight_sync.py"), run_name="__main__")
+    assert capsys.readouterr().out.count("48 of them in FP8") == 3

@@ -1,0 +1,136 @@
+"""A model whose first layers' experts are NVFP4 by one tool, and whose others are untouched. It is saved decoded.
+
+python -m tests.benchmarks.peers_accuracy SOURCE TEXT OUTPUT LAYERS SETTING
+
+SETTING is a key of LLM_COMPRESSOR or MODELOPT, or the output of `moeconv quantize`. It suits Granite's layout.
+Only some layers are taken because the peers' searches need hours for a whole model on a CPU.
+"""
+
+import copy
+import shutil
+import sys
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from moeconv.inference.texts import load_tokenizer, token_rows
+from moeconv.numerics.feedback import _nearest
+from moeconv.numerics.tensor import dense
+from moeconv.storage.tensors import CPU
+from moeconv.weights.model import open_model
+
+LLM_COMPRESSOR = {
+    "llm-compressor-gptq": ("GPTQModifier", "memoryless_minmax"),
+    "llm-compressor-imatrix-gptq": ("GPTQModifier", "imatrix_mse"),
+    "llm-compressor-imatrix": ("QuantizationModifier", "imatrix_mse"),
+}
+MODELOPT = {
+    "modelopt-local-hessian": "NVFP4_W4A4_WEIGHT_LOCAL_HESSIAN_CFG",
+    "modelopt-four-over-six": "NVFP4_FOUR_OVER_SIX_CFG",
+}
+PROJECTIONS = ("gate", "up", "down")
+
+
+class LinearExperts(torch.nn.ModuleList):
+    """One Linear for each projection, which both tools quantize as they do any other."""
+
+    def __init__(self, fused):
+        super().__init__(torch.nn.Module() for _ in fused.down_proj)
+        for expert, gate_up, down in zip(self, fused.gate_up_proj, fused.down_proj, strict=True):
+            for name, weight in zip(PROJECTIONS, (*gate_up.chunk(2), down), strict=True):
+                expert.add_module(f"{name}_proj", linear := torch.nn.Linear(*weight.shape[::-1], bias=False))
+                linear.weight.data = weight.data.clone()
+
+    def forward(self, tokens, ids, weights):
+        output = torch.zeros_like(tokens)
+        for index, expert in enumerate(self):
+            rows, slots = torch.where(ids == index)
+            if len(rows):
+                hidden = torch.nn.functional.silu(expert.gate_proj(tokens[rows])) * expert.up_proj(tokens[rows])
+                output.index_add_(0, rows, expert.down_proj(hidden) * weights[rows, slots, None])
+        return output
+
+
+def round_to_fp4(_, values, amax, global_amax=None, quantize_scales=True, largest_scale=448.0, *__):
+    """Stands in for the one GPU kernel that ModelOpt's searches call."""
+    scales = amax.float().reshape(-1, 1) / 6
+    if quantize_scales:
+        outer = (amax.max() if global_amax is None else global_amax).float() / (6 * largest_scale)
+        scales = (scales / outer).clamp(2**-9, 448).to(torch.float8_e4m3fn).float() * outer
+    return _nearest(values.reshape(len(scales), -1) / scales).mul_(scales).view_as(values)
+
+
+def by_modelopt(model, rows, setting):
+    import modelopt.torch.quantization as mtq
+
+    mtq.tensor_quant.StaticBlockwiseFP4FakeQuantFunction.forward = staticmethod(round_to_fp4)
+
+    config = copy.deepcopy(getattr(mtq, MODELOPT[setting]))
+    config["quant_cfg"] += [{"quantizer_name": name, "enable": False} for name in ("*input_quantizer", "*self_attn*")]
+    mtq.quantize(model, config, lambda model: [model(batch, use_cache=False) for batch in rows.split(8)])
+    return lambda linear: linear.weight_quantizer(linear.weight)
+
+
+def by_llm_compressor(model, rows, setting):
+    from compressed_tensors.quantization import fake_quantize, preset_name_to_scheme
+    from llmcompressor import oneshot
+    from llmcompressor.modifiers import quantization
+
+    modifier, observer = LLM_COMPRESSOR[setting]
+    scheme = preset_name_to_scheme("NVFP4A16", ["re:.*experts.*_proj$"])
+    scheme.weights.observer = observer
+    batches = torch.utils.data.DataLoader([{"input_ids": row} for row in rows], batch_size=8)
+    oneshot(
+        model=model,
+        dataset=batches,
+        recipe=getattr(quantization, modifier)(config_groups={"experts": scheme}),
+        pipeline="basic",
+    )
+    return lambda each: fake_quantize(
+        each.weight, each.weight_scale, None, scheme.weights, global_scale=each.weight_global_scale
+    )
+
+
+def quantized_layers(source, text, count, setting):
+    if Path(setting).is_dir():
+        ours = open_model(setting)
+        return [
+            ours.stored(mlps).load(ours.folder, range(mlps.count), CPU).map(dense).projections
+            for _, mlps in ours.routed[:count]
+        ]
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(source.folder, dtype=torch.float32, num_hidden_layers=count)
+    model.lm_head = torch.nn.Identity()
+    blocks = [layer.block_sparse_moe for layer in model.model.layers]
+    for block in blocks:
+        block.experts = LinearExperts(block.experts)
+    rows = token_rows(text, load_tokenizer(source), 32, 512)
+    decode = (by_modelopt if setting in MODELOPT else by_llm_compressor)(model, rows, setting)
+    return [
+        {
+            name: torch.stack([decode(getattr(expert, f"{name}_proj")) for expert in block.experts])
+            for name in PROJECTIONS
+        }
+        for block in blocks
+    ]
+
+
+@torch.no_grad()
+def main(source, text, output, count, setting):
+    source, output = open_model(source), Path(output)
+    layers = quantized_layers(source, text, int(count), setting)
+    tensors = load_file(source.folder / "model.safetensors")
+    for (_, mlps), layer in zip(source.routed, layers, strict=False):
+        tensors |= {
+            mlps.fused[0]: torch.cat([layer["gate"], layer["up"]], 1).bfloat16(),
+            mlps.fused[1]: layer["down"].bfloat16().contiguous(),
+        }
+    output.mkdir()
+    save_file(tensors, output / "model.safetensors")
+    shutil.copy(source.folder / "config.json", output)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
