@@ -11,15 +11,18 @@ from torch import Tensor
 
 from moeconv.calibration import moments
 from moeconv.experts import ExpertWeights
+from moeconv.gate.agreement import disagreeing
 from moeconv.inference.experts import activations, assignments, project_down, single
 from moeconv.inference.runner import Routed
 from moeconv.numerics.feedback import round_with_moments
 from moeconv.numerics.formats import Format
-from moeconv.numerics.tensor import Matrices, dense
+from moeconv.numerics.recode import choose_matrices
+from moeconv.numerics.tensor import Matrices, QuantizedTensor, dense
 from moeconv.weights.rescaling import STEPS_PER_OCTAVE, can_rescale, rescaled
 
 # A column of down grows with its input's energy, and shrinks with its own, by these powers.
 _INPUT_POWER, _WEIGHT_POWER = 0.15, 0.25
+_MOST_MOVE = 0.25  # of any weight in a refit, as a share of its row's root mean square
 _REFIT_DAMPING = 4.0  # times the ridge used for rounding
 
 
@@ -80,17 +83,9 @@ class LayerFit:
             inputs = self._quantized.tokens[rows].mul_(weights.abs().sqrt() * self._importance[rows])
             stack.append(moments.damp_first(moments.blend(moments.gram(inputs), len(rows), self._pooled_moments)))
         names = [name for name in original.projections if name != "down"]
-        joined = round_with_moments(
-            torch.cat([original.projections[name] for name in names], 1),
-            torch.stack(stack),
-            self._format,
-            self._feedback,
-        )
-        width = original.intermediate
-        halves = {name: joined.rows(slice(at * width, (at + 1) * width)) for at, name in enumerate(names)}
-        fitted: ExpertWeights[Matrices] = original.with_projections(
-            {name: half for name, half in halves.items() if half}
-        )
+        sources = [original.projections[name] for name in names]
+        halves = self._round(torch.cat(sources, 1), torch.stack(stack), sources)
+        fitted: ExpertWeights[Matrices] = original.with_projections(dict(zip(names, halves, strict=True)))
         for at, index in enumerate(group.chosen):
             expert, (rows, weights) = single(fitted, at), self._tokens[index]
             hidden = activations(expert, self._quantized.tokens[rows])
@@ -118,12 +113,28 @@ class LayerFit:
                 miss = (target[rows] - self.output[rows]).mul_(importance)
                 miss *= moments.capped(torch.ones_like(importance), miss)
                 ridge = torch.diag(_REFIT_DAMPING * moments.down_ridge(own))
-                down = down + torch.cholesky_solve(inputs.T @ miss, torch.linalg.cholesky(own + ridge)).T
-                self.output.index_add_(0, rows, (hidden @ (down - before[at]).T).mul_(weights))
+                move = torch.cholesky_solve(inputs.T @ miss, torch.linalg.cholesky(own + ridge)).T
+                reach = _MOST_MOVE * down.square().mean(1, keepdim=True).sqrt()
+                down = down + move.clamp_(-reach, reach)
+                self.output.index_add_(0, rows, (hidden @ move.T).mul_(weights))
             wanted.append(down)
             stack.append(own + torch.diag(moments.down_ridge(own)))
-        rounded = round_with_moments(torch.stack(wanted), torch.stack(stack), self._format, self._feedback)
+        (rounded,) = self._round(torch.stack(wanted), torch.stack(stack), [before])
         for index, after, down in zip(group.chosen, rounded.decode(), wanted, strict=True):
             rows, weights = self._tokens[index]
             self.output.index_add_(0, rows, (self._hidden.pop(index).float() @ (after - down).T).mul_(weights))
         return replace(group, fitted=replace(group.fitted, down=rounded))
+
+    def _round(self, wanted: Tensor, second_moments: Tensor, sources: list[Tensor]) -> list[QuantizedTensor]:
+        """One result for each of the stacks that `wanted` joins. An expert that strays too far is rounded plainly."""
+
+        def apart(joined: QuantizedTensor) -> list[QuantizedTensor]:
+            rows = sources[0].shape[1]
+            return [part for at in range(len(sources)) if (part := joined.rows(slice(at * rows, (at + 1) * rows)))]
+
+        fitted = round_with_moments(wanted, second_moments, self._format, self._feedback)
+        strayed = torch.stack([disagreeing(*pair) for pair in zip(apart(fitted), sources, strict=True)]).any(0)
+        if strayed.any():
+            plain = round_with_moments(torch.cat(sources, 1), second_moments, self._format, feedback=False)
+            fitted = choose_matrices(~strayed.to(wanted.device), fitted, plain)
+        return apart(fitted)

@@ -30,7 +30,9 @@ def own_text(model: Model, tokenizer: Any, device: torch.device, rows: int, leng
     def sample(logits: Tensor) -> Tensor:
         logits[:, special] = logits[:, len(tokenizer) :] = -torch.inf
         progress.advance(model.checkpoint.nbytes)
-        return torch.multinomial(logits.nan_to_num(0.0).softmax(-1).cpu(), 1, generator=generator)[:, 0]
+        cumulative = logits.softmax(-1).nan_to_num_(0.0).cumsum_(-1)
+        draws = torch.rand(len(logits), 1, generator=generator).to(logits.device) * cumulative[:, -1:]
+        return torch.searchsorted(cumulative, draws)[:, 0]
 
     continuations = generate(Runner(model, device, StreamedExperts(model, device)), prompts, steps, sample)
     ids = [token for prompt, more in zip(prompts, continuations, strict=True) for token in (*prompt, *more)[:steps]]

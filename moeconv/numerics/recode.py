@@ -32,7 +32,7 @@ def recode_together(
     if exact.all():
         return kept
     rounded = quantize_together(values, fmt, rounding, backend)
-    return [_choose(exact, *pair) for pair in zip(kept, rounded, strict=True)]
+    return [choose_matrices(exact, *pair) for pair in zip(kept, rounded, strict=True)]
 
 
 def _may_stay(stacks: list[QuantizedTensor], rounding: Rounding) -> Tensor:
@@ -74,7 +74,7 @@ def _power_of_two(exponent: Tensor) -> Tensor:
     return ((exponent.int() + 127).clamp(min=0) << 23).view(torch.float32)
 
 
-def _choose(keep: Tensor, kept: QuantizedTensor, rounded: QuantizedTensor) -> QuantizedTensor:
+def choose_matrices(keep: Tensor, kept: QuantizedTensor, rounded: QuantizedTensor) -> QuantizedTensor:
     parts: dict[str, Any] = {}
     for name in ("codes", "block_scales", "global_scale"):
         if (old := getattr(kept, name)) is not None:
