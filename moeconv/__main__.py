@@ -1,3 +1,3 @@
-from moeconv.cli import main
+from moeconv.cli import run
 
-main(prog_name="moeconv")
+run()

@@ -1,5 +1,6 @@
 """The command line. Commands import their jobs only when they run, so `--help` needs no torch."""
 
+import gc
 from typing import Any
 
 import click
@@ -50,3 +51,12 @@ class _Commands(click.Group):
 @click.version_option(__version__, prog_name="moeconv")
 def main() -> None:
     """Quantize Mixture-of-Experts checkpoints, and check them with the fused GPU kernel before writing."""
+
+
+def run() -> None:
+    """As a process of its own. Importing torch makes millions of objects, and collecting among them takes seconds."""
+    gc.set_threshold(200_000)
+    try:
+        main(prog_name="moeconv")
+    finally:
+        gc.freeze()

@@ -74,6 +74,7 @@ def bench(
             f"The output {folder} lies in the model, which moeconv never changes. Choose another with -o."
         )
     folder.mkdir(parents=True, exist_ok=True)
+    (folder / CACHE).unlink(missing_ok=True)  # with it, nothing would be tuned anew
 
     checkpoint.files.fetch(checkpoint.shards)
     module = chosen.routed.module

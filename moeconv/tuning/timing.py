@@ -94,6 +94,8 @@ def time_kernel(
         with flashinfer.autotune(True, cache=str(cache), tuning_buckets=buckets):
             for count in workload.counts:
                 layer(*workload.inputs(count))
+        if not AutoTuner.get().profiling_cache:  # it logs a tactic's failure, and goes on with the default
+            raise RuntimeError("FlashInfer could time no tactic. FLASHINFER_LOGGING_LEVEL=debug shows why.")
         with flashinfer.autotune(False, tuning_buckets=buckets):
             timings.append(_measure(layer, "tuned", workload))
     except Exception as error:  # the kernel's limit, or a build without other tactics

@@ -1,5 +1,6 @@
 """The least that any converter does: import torch, read the source, and write and sync that many bytes."""
 
+import gc
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -30,8 +31,10 @@ def floor(source, output, written_bytes):
 
 
 if __name__ == "__main__":
+    gc.set_threshold(200_000)  # as moeconv does
     import torch
 
     if torch.cuda.is_available():
         torch.zeros(1, device="cuda")
     floor(Path(sys.argv[1]), Path(sys.argv[2]), int(sys.argv[3]))
+    gc.freeze()
