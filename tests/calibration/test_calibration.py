@@ -145,7 +145,9 @@ def test_a_calibrated_run_resumes_by_layer(speaking, texts, tmp_path, monkeypatc
 
 def test_the_gate_holds_fitted_weights_too(speaking, texts, tmp_path, monkeypatch):
     sound = fitting.round_with_moments
-    monkeypatch.setattr(fitting, "round_with_moments", lambda weights, *rest, **named: sound(weights.roll(1, 1), *rest, **named))
+    monkeypatch.setattr(
+        fitting, "round_with_moments", lambda weights, *rest, **named: sound(weights.roll(1, 1), *rest, **named)
+    )
     with pytest.raises(moeconv.GateError, match="fitted too far from its source"):
         moeconv.quantize(speaking("qwen3_moe"), tmp_path / "out", format="nvfp4", calibration=texts[0], **SMALL)
     assert not (tmp_path / "out").exists()

@@ -16,7 +16,7 @@ from moeconv.inference.texts import load_tokenizer, token_rows
 from moeconv.weights.model import open_model
 from tests.support.checkpoints import edited, read_json
 from tests.support.corpus import exchange
-from tests.support.text import WORDS, babble
+from tests.support.text import WORDS, babble, with_tokenizer
 from tests.support.weights import FORMATS, gaussian, relative_error
 
 SHORT = {"samples": 4, "sequence_length": 32, "device": "cpu"}
@@ -101,9 +101,11 @@ def test_simulated_activations(name, error):
     assert relative_error(rounded_inputs(FORMATS[name], values, scale), values) == pytest.approx(error, rel=0.1)
 
 
-def test_exchanged_halves_fail_and_mxfp8_passes(speaking, own, texts, tmp_path):
-    folder = own("mxfp8", recipe="qwen3-mxfp8")
-    flags = ["--source", speaking("qwen3_moe"), "--text", texts[1], "--samples", 4, "--sequence-length", 32]
+def test_exchanged_halves_fail_and_mxfp8_passes(family, texts, tmp_path):
+    confident = edited(family("qwen3_moe")[0], tmp_path / "in", lambda tensors: tensors["lm_head.weight"].mul_(3))
+    source, folder = with_tokenizer(confident, tmp_path / "source"), tmp_path / "out"
+    moeconv.quantize(source, folder, recipe="qwen3-mxfp8")
+    flags = ["--source", source, "--text", texts[1], "--samples", 4, "--sequence-length", 32]
     passed, failed = (
         run("eval", each, *flags)
         for each in (folder, edited(folder, tmp_path / "bad", exchange("gate_proj", "up_proj")))
