@@ -1,10 +1,12 @@
 """Quantized tensors' names and dtypes against their dialect, and what each engine makes of them."""
 
 from moeconv.audit.findings import Findings
+from moeconv.dialects.dialect import tables
 from moeconv.dialects.spelling import ENGINES, Spelling
 from moeconv.dialects.stored import StoredWeight
 from moeconv.families.family import Fused
 from moeconv.families.structure import Layer, Mlps
+from moeconv.plan.selection import list_units
 from moeconv.weights.model import Model
 
 DEFAULT_JUDGES = ("vllm", "sglang")
@@ -23,19 +25,37 @@ def supporting_engines(model: Model) -> list[str]:
 
 
 def check_spellings(model: Model, findings: Findings) -> None:
+    # vLLM runs ModelOpt's NVFP4 as weight-only if every group says so, and then reads no input scale.
+    groups = tables(model.declaration.config.get("config_groups")) if model.declaration else []
+    weight_only = bool(groups) and not any(group.get("input_activations") for group in groups)
     for weight in model.weights.values():
         if spelling := weight.spelling:
-            _check_weight(weight, spelling, findings)
+            _check_weight(weight, spelling, findings, ["sglang", "trtllm"] if weight_only else None)
             if not spelling.linears and ".experts." not in weight.name:
                 findings.add("tensor-name", weight.name, "Outside the routed experts, codes need their usual name.")
+    for unit in list_units(model):
+        fused = [
+            name
+            for name in unit.weights
+            if not (unit.mlps and unit.mlps.role != "routed" and name in unit.mlps.weights("down"))
+        ]
+        if len({model.weights[name].format for name in fused}) > 1:
+            findings.add("fused-unlike", unit.modules[0], "It is fused with a matrix of another format.")
     for layer, routed in model.routed:
         _check_fusion(model, layer, routed, findings)
 
 
-def _check_weight(weight: StoredWeight, spelling: Spelling, findings: Findings) -> None:
+def _check_weight(
+    weight: StoredWeight, spelling: Spelling, findings: Findings, need_input_scales: list[str] | None
+) -> None:
     if spelling.format.activations == "static" and "input_scale" not in weight.parts:
         name = f"{weight.module}.{spelling.suffixes['input_scale']}"
-        findings.add("input-scale-missing", name, f"{spelling.format_name} quantizes activations with a stored scale.")
+        findings.add(
+            "input-scale-missing",
+            name,
+            f"{spelling.format_name} quantizes activations with a stored scale.",
+            need_input_scales,
+        )
     if (scales := weight.parts.get("block_scales")) is None:
         return
     suffix, wanted = scales.name.rpartition(".")[2], spelling.suffixes["block_scales"]

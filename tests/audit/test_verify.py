@@ -11,7 +11,7 @@ import moeconv
 from moeconv.audit.findings import kinds
 from moeconv.cli import main
 from tests.support.checkpoints import edited, make_qwen, read_json
-from tests.support.corpus import AGAINST_SOURCE, STRUCTURE, UP, VALUES, Case, declare, each, scale, set_byte, skip
+from tests.support.corpus import AGAINST_SOURCE, STRUCTURE, UP, VALUES, Case, declare, drop, each, scale, set_byte, skip
 from tests.support.families import SETTINGS
 from tests.support.faults import plant
 from tests.support.static_fp8 import make_static
@@ -81,6 +81,7 @@ def test_a_mismatch_is_diagnosed(qwen, converted, case, words, tmp_path):
     ("code", "case"),
     [
         ("expert-zero", Case(None, "mxfp8", lambda all: all[f"{UP}.weight"].view(torch.uint8).zero_())),
+        ("kv-scales-missing", Case(None, "nvfp4", config=declare(kv_cache_scheme={"num_bits": 8}))),
         ("mtp-dropped", STRUCTURE["mtp dropped"]),
         ("second-rounding", Case(None, "fp8", scale(f"{UP}.weight_scale", 1.1))),
         ("scale-subnormal", Case(None, "nvfp4", set_byte(f"{UP}.weight_scale", 3))),
@@ -124,6 +125,11 @@ def test_shards_and_their_index(converted, tmp_path):
 def test_a_fault_counts_only_for_the_engines_that_it_affects(converted, tmp_path):
     renamed = STRUCTURE["mxfp8 scales named _inv"].build(converted, tmp_path / "a")
     assert [moeconv.verify(renamed, engine=engine).sound for engine in (None, "vllm", "sglang")] == [False, False, True]
+    groups = {"group_0": {"input_activations": None}}
+    unlabelled = Case(None, "nvfp4", drop("input_scale"), declare(config_groups=groups)).build(
+        converted, tmp_path / "c"
+    )
+    assert [moeconv.verify(unlabelled, engine=engine).sound for engine in ("vllm", "sglang")] == [True, False]
     folder = shutil.copytree(converted("nvfp4"), tmp_path / "b")
     (folder / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
     assert "configs-disagree" in codes(moeconv.verify(folder), "warning") & codes(

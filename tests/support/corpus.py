@@ -153,6 +153,7 @@ STRUCTURE = {
     "one expert skipped": Case("wrongly-skipped", "fp8-block", config=skip(lambda names: [*names, UP])),
     "bf16 experts": Case("experts-not-quantized", "fp8-block", unquantize(".experts.")),
     "one bf16 layer": Case("experts-not-quantized", "mxfp8", unquantize("layers.1.mlp.experts")),
+    "every up in bf16": Case("fused-unlike", "fp8-block", unquantize("up_proj")),
     "one bf16 expert": Case("experts-unlike", "fp8-block", unquantize(EXPERT)),
     "bf16 mtp": Case(
         "mtp-undeclared",
