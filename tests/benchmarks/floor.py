@@ -14,7 +14,7 @@ def floor(source, output, written_bytes):
     chunks = [
         (path, at) for path in sorted(source.glob("*.safetensors")) for at in range(0, path.stat().st_size, _CHUNK)
     ]
-    threads, share = min(os.cpu_count(), 16), written_bytes // len(chunks)
+    threads, share = min(len(os.sched_getaffinity(0)), 16), written_bytes // len(chunks)
     output.mkdir()
 
     def work(number):
