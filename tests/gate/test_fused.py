@@ -77,7 +77,7 @@ def test_a_kernel_that_cannot_run_is_a_limit_and_no_fault(qwen, simulated, tmp_p
     simulated.trtllm_fp8_block_scale_routed_moe = refuse
     with pytest.raises(MoeconvError, match=r"needs a fused kernel.*no such tactic"):
         moeconv.quantize(qwen, tmp_path / "out", format="mxfp8", validate="kernel", **BLACKWELL)
-    check = moeconv.quantize(qwen, tmp_path / "out", format="mxfp8", **BLACKWELL).checks[1]
+    check = moeconv.quantize(qwen, tmp_path / "again", format="mxfp8", **BLACKWELL).checks[1]
     assert not check.ran and "T3 (trtllm, mxfp8 x mxfp8) could not run (no such tactic)" in check.detail
 
 

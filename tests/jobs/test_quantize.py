@@ -104,7 +104,7 @@ def test_the_default_output_is_named_after_the_model(qwen, tmp_path, monkeypatch
 @pytest.mark.parametrize("fmt", ["nvfp4", "fp8-block"])
 def test_shards_and_groups_change_no_value(qwen, converted, fmt, tmp_path):
     expected = load(converted(fmt))
-    moeconv.quantize(qwen, tmp_path, format=fmt, max_shard_size="200kB", max_memory="500.6MB", device="cpu")
+    moeconv.quantize(qwen, tmp_path, format=fmt, max_shard_size="200kB", max_memory="500.7MB", device="cpu")
     shards = {path.name: path.stat().st_size for path in tmp_path.glob("*.safetensors")}
     assert len(shards) > 4 and max(shards.values()) <= 200_000
     assert set(read_json(tmp_path, "model.safetensors.index.json")["weight_map"].values()) == set(shards)

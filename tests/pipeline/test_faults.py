@@ -16,7 +16,7 @@ from moeconv.storage import journal
 from tests.support.checkpoints import EXPERT, assert_same_tensors, edited, load, make_qwen, read_json
 from tests.support.ranks import two_ranks
 
-OPTIONS = {"format": "mxfp8", "device": "cpu", "max_memory": "500.6MB"}  # one thread, one expert at a time
+OPTIONS = {"format": "mxfp8", "device": "cpu", "max_memory": "500.7MB"}  # one thread, one expert at a time
 FLAGS = ["--format", "nvfp4", "--device", "cpu", "--max-shard-size", "1MB"]
 
 
