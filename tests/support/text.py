@@ -13,6 +13,7 @@ def with_tokenizer(source, folder):
     words = Tokenizer(models.WordLevel({word: at for at, word in enumerate(WORDS)}, "<unk>"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, unk_token="<unk>", bos_token="<s>", eos_token="</s>")
+    tokenizer.add_tokens(WORDS[8:])  # for some model types, transformers keeps only these and builds its own class
     tokenizer.chat_template = "{% for each in messages %}{{ each.role }} : {{ each.content }} {% endfor %}"
     tokenizer.save_pretrained(shutil.copytree(source, folder))
     return folder
