@@ -2,12 +2,13 @@
 
 python -m tests.benchmarks.accuracy SOURCE --texts A.txt B.txt --models DIR[+] ...
 
-A `+` after a folder simulates its activation quantization too. The first model is the yardstick.
+A `+` after a folder simulates its activation quantization too. Shares of the first model's KL are in brackets.
 """
 
 import argparse
 import math
 from pathlib import Path
+from statistics import fmean
 
 import torch
 
@@ -24,13 +25,13 @@ def main():
     parser.add_argument("source")
     parser.add_argument("--texts", nargs="+", type=Path)
     parser.add_argument("--models", nargs="+")
-    parser.add_argument("--samples", type=int, default=3)
+    parser.add_argument("--samples", type=int, default=6)
     given = parser.parse_args()
     source, device = open_model(given.source), choose_device(None)
     tokenizer = load_tokenizer(source)
     rows = torch.cat([token_rows(text, tokenizer, given.samples, 512) for text in given.texts])
     original, yardstick = Pass.over(serving_runner(source, device, False)[0], rows, Progress()), None
-    print("model", *(text.stem for text in given.texts), "mean", "share", "top-1", sep=" | ")
+    print("model", *(text.stem for text in given.texts), "mean", "its error", "top-1", sep=" | ")
     for name in given.models:
         quantized = Pass.over(
             serving_runner(open_model(name.rstrip("+")), device, name.endswith("+"))[0], rows, Progress()
@@ -39,21 +40,13 @@ def main():
         results = [
             measure_text("", rows[part], original.part(part), quantized.part(part), "", math.inf) for part in parts
         ]
-        mean, top = (
-            sum(getattr(each, key).value for each in results) / len(results) for key in ("kl", "top1_agreement")
-        )
+        kls = [each.kl.value for each in results]
+        kls.append(fmean(kls))
+        yardstick = yardstick or kls
+        figures = [f"{kl:.4f} ({kl / first:.2f})" for kl, first in zip(kls, yardstick, strict=True)]
         error = math.hypot(*(each.kl.standard_error for each in results)) / len(results)
-        yardstick = yardstick or mean
-        figures = [f"{each.kl.value:.4f}" for each in results]
-        print(
-            Path(name).name,
-            *figures,
-            f"{mean:.4f} ± {error:.4f}",
-            f"{mean / yardstick:.2f}",
-            f"{top:.1%}",
-            sep=" | ",
-            flush=True,
-        )
+        top = fmean(each.top1_agreement.value for each in results)
+        print(Path(name).name, *figures, f"{error:.4f}", f"{top:.1%}", sep=" | ", flush=True)
 
 
 if __name__ == "__main__":

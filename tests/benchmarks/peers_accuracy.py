@@ -1,9 +1,8 @@
-"""A model whose first layers' experts are NVFP4 by one tool, and whose others are untouched. It is saved decoded.
+"""Granite with its experts rounded to NVFP4 by another tool, saved decoded for `tests.benchmarks.accuracy`.
 
-python -m tests.benchmarks.peers_accuracy SOURCE TEXT OUTPUT LAYERS SETTING
+python -m tests.benchmarks.peers_accuracy SOURCE TEXT OUTPUT SETTING
 
-SETTING is a key of LLM_COMPRESSOR or MODELOPT, or the output of `moeconv quantize`. It suits Granite's layout.
-Only some layers are taken because the peers' searches need hours for a whole model on a CPU.
+SETTING is a key of LLM_COMPRESSOR or MODELOPT.
 """
 
 import copy
@@ -13,11 +12,10 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
 
 from moeconv.inference.texts import load_tokenizer, token_rows
 from moeconv.numerics.feedback import _nearest
-from moeconv.numerics.tensor import dense
-from moeconv.storage.tensors import CPU
 from moeconv.weights.model import open_model
 
 LLM_COMPRESSOR = {
@@ -85,48 +83,33 @@ def by_llm_compressor(model, rows, setting):
         model=model,
         dataset=batches,
         recipe=getattr(quantization, modifier)(config_groups={"experts": scheme}),
-        pipeline="basic",
+        pipeline="sequential",
+        sequential_targets=["GraniteMoeDecoderLayer"],
     )
     return lambda each: fake_quantize(
         each.weight, each.weight_scale, None, scheme.weights, global_scale=each.weight_global_scale
     )
 
 
-def quantized_layers(source, text, count, setting):
-    if Path(setting).is_dir():
-        ours = open_model(setting)
-        return [
-            ours.stored(mlps).load(ours.folder, range(mlps.count), CPU).map(dense).projections
-            for _, mlps in ours.routed[:count]
-        ]
-    from transformers import AutoModelForCausalLM
-
-    model = AutoModelForCausalLM.from_pretrained(source.folder, dtype=torch.float32, num_hidden_layers=count)
+@torch.no_grad()
+def main(source, text, output, setting):
+    source, output = open_model(source), Path(output)
+    model = AutoModelForCausalLM.from_pretrained(source.folder, dtype=torch.float32)
     model.lm_head = torch.nn.Identity()
     blocks = [layer.block_sparse_moe for layer in model.model.layers]
     for block in blocks:
         block.experts = LinearExperts(block.experts)
     rows = token_rows(text, load_tokenizer(source), 32, 512)
     decode = (by_modelopt if setting in MODELOPT else by_llm_compressor)(model, rows, setting)
-    return [
-        {
-            name: torch.stack([decode(getattr(expert, f"{name}_proj")) for expert in block.experts])
-            for name in PROJECTIONS
-        }
-        for block in blocks
-    ]
 
-
-@torch.no_grad()
-def main(source, text, output, count, setting):
-    source, output = open_model(source), Path(output)
-    layers = quantized_layers(source, text, int(count), setting)
     tensors = load_file(source.folder / "model.safetensors")
-    for (_, mlps), layer in zip(source.routed, layers, strict=False):
-        tensors |= {
-            mlps.fused[0]: torch.cat([layer["gate"], layer["up"]], 1).bfloat16(),
-            mlps.fused[1]: layer["down"].bfloat16().contiguous(),
-        }
+    for (_, mlps), block in zip(source.routed, blocks, strict=True):
+        gate, up, down = (
+            torch.stack([decode(getattr(expert, f"{name}_proj")).bfloat16() for expert in block.experts])
+            for name in PROJECTIONS
+        )
+        tensors |= {mlps.fused[0]: torch.cat([gate, up], 1), mlps.fused[1]: down}
+        del block.experts
     output.mkdir()
     save_file(tensors, output / "model.safetensors")
     shutil.copy(source.folder / "config.json", output)
