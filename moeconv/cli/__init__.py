@@ -1,5 +1,6 @@
 """The command line. Commands import their jobs only when they run, so `--help` needs no torch."""
 
+import ctypes
 import gc
 from typing import Any
 
@@ -16,6 +17,9 @@ from moeconv.cli.terminal import printable
 from moeconv.cli.verify import inspect, verify
 from moeconv.errors import MoeconvError
 from moeconv.version import __version__
+
+# glibc's M_TRIM_THRESHOLD and M_MMAP_THRESHOLD. Freed buffers are then reused, not faulted in anew for every group.
+_MALLOC_OPTIONS = {-1: 256 * 2**20, -3: 32 * 2**20}
 
 
 class _Commands(click.Group):
@@ -54,8 +58,10 @@ def main() -> None:
 
 
 def run() -> None:
-    """As a process of its own. Importing torch makes millions of objects, and collecting among them takes seconds."""
-    gc.set_threshold(200_000)
+    """As a process of its own, which may tune itself as a library must not."""
+    gc.set_threshold(200_000)  # importing torch makes millions of objects, and collecting among them takes seconds
+    for option, size in _MALLOC_OPTIONS.items():
+        ctypes.CDLL(None).mallopt(option, size)
     try:
         main(prog_name="moeconv")
     finally:

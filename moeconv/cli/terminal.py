@@ -80,7 +80,8 @@ class TerminalProgress(Progress):
             now = time.monotonic()
             rate = max(self._done, 1) / max(now - self._started, 1e-6)
             left = timedelta(seconds=round(max(self._total - self._done, 0) / rate))
-            status = f"{show_size(self._done)} of {show_size(self._total)}, {rate / 1e9:.{2 if rate > 1e8 else 4}f} GB/s, {left} left"
+            speed = f"{rate / 1e9:.{2 if rate > 1e8 else 4}f} GB/s"
+            status = f"{show_size(self._done)} of {show_size(self._total)}, {speed}, {left} left"
             if self._bar:
                 self._bar.update(self._bar.task_ids[0], completed=self._done, status=status)
             elif now - self._shown >= _SECONDS_BETWEEN_LINES or (done_bytes and self._done >= self._total):

@@ -17,10 +17,9 @@ from tests.support.large import make_large
 
 MODELS = {"ten Granites": (240, 32, 1024, 512, 1_220_000), "a DeepSeek-V3 layer": (1, 256, 7168, 2048)}
 JOB = """
-import sys, torch, moeconv
-validate = "kernel" if sys.argv[3] == "cuda" else "auto"
-moeconv.quantize(*sys.argv[1:3], format="fp8-block", device=sys.argv[3], validate=validate)
-print(torch.cuda.max_memory_reserved() / 1e9)
+import atexit, torch, moeconv.cli
+atexit.register(lambda: print(torch.cuda.max_memory_reserved() / 1e9))
+moeconv.cli.run()
 """
 
 
@@ -29,7 +28,8 @@ def memory(scratch, devices):
         source = make_large(scratch / "source", *shape, fill="--sparse" not in sys.argv)
         size = sum(path.stat().st_size for path in source.iterdir()) / 1e9
         for device in devices:
-            seconds, resident, on_gpu = measure("-c", JOB, source, scratch / "out", device)
+            flags = "--format", "fp8-block", "--device", device, "--validate", "kernel" if device == "cuda" else "auto"
+            seconds, resident, on_gpu = measure("-c", JOB, "quantize", source, "-o", scratch / "out", *flags)
             print(
                 f"{name}, {size:.1f} GB, {device}: {seconds:.0f} s, "
                 f"{resident:.2f} GB resident, {float(on_gpu):.2f} GB of GPU",

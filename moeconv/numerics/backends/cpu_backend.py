@@ -6,9 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from moeconv.numerics.backends import cpu_kernels as kernels
 from moeconv.numerics.backends.buffers import as_bytes, dense_matrices, empty_outputs
+from moeconv.numerics.backends.cpu_vectors import LANES
 from moeconv.numerics.deviation import Deviation, run_length
 from moeconv.numerics.formats import Coding
 from moeconv.numerics.rounding import Rounding
@@ -28,24 +30,23 @@ _SCALE_KINDS = {
 
 def amax(weights: Tensor) -> Tensor:
     bits = _bits(weights)
-    mask = bits.dtype.type(np.iinfo(bits.dtype).max >> 1)
-    peaks = np.empty((len(bits), _slice_count(bits)), np.uint32)
+    peaks = np.empty((len(bits), _slice_count(bits)), np.int32)
 
     def work(matrix: int, part: int, rows: slice) -> None:
-        peaks[matrix, part] = kernels.amax_bits(bits[matrix, rows], mask)
+        peaks[matrix, part] = kernels.amax_bits(bits[matrix, rows])
 
     _in_parallel(work, bits)
-    return torch.from_numpy((peaks.max(1) << np.uint32(32 - 8 * bits.itemsize)).view(np.float32))
+    return torch.from_numpy(peaks.max(1).view(np.float32))
 
 
 def encode(
     weights: Tensor, coding: Coding, rounding: Rounding, global_scale: Tensor | None
 ) -> tuple[Tensor, Tensor | None]:
-    bits = _bits(weights)
-    codes, scales = empty_outputs(weights, coding)
+    bits, columns = _bits(weights), weights.shape[2]
+    codes, scales = empty_outputs(_whole_runs(weights), coding)
     code_bytes = as_bytes(codes).numpy()
     scale_bytes = np.empty((*bits.shape[:2], 0), np.uint8) if scales is None else as_bytes(scales).numpy()
-    height, width = coding.block or (_SLICE_ROWS, kernels.RUN)
+    height, width = coding.block or (_SLICE_ROWS, bits.shape[2])
     kind = kernels.POWER_OF_TWO_SCALE if rounding.power_of_two else _SCALE_KINDS[coding.scale_type]
     outer = np.ones(len(bits), np.float32) if global_scale is None else global_scale.numpy()
     offsets = np.array(rounding.search.offsets if rounding.search else (), np.int32)
@@ -56,14 +57,15 @@ def encode(
         kernels.encode(bits[matrix, rows], height, width, kind, largest, outer[matrix], offsets, *outputs)
 
     _in_parallel(work, bits)
-    return codes, scales
+    return codes[..., :columns].contiguous(), scales
 
 
 def measure(weights: Tensor, quantized: QuantizedTensor) -> Deviation:
     bits, coding = _bits(weights), quantized.coding
-    codes = as_bytes(quantized.codes).contiguous().numpy()
+    codes = _whole_runs(as_bytes(quantized.codes), 8 // coding.element.bits).contiguous().numpy()
     multipliers = quantized.multipliers().contiguous().numpy()
-    table = byte_values(coding.element_type, weights.device).flatten().numpy()
+    table = byte_values(coding.element_type, weights.device).numpy()
+    table = table.view(f"f{table[0].nbytes}").ravel()  # a byte's values move as one word
     height, width = coding.block_of(*bits.shape[1:])
     limits = height, width, run_length(coding), np.float32(quantized.format.error_bound)
     parts = np.empty((len(bits), _slice_count(bits), 4), np.float32)
@@ -78,8 +80,14 @@ def measure(weights: Tensor, quantized: QuantizedTensor) -> Deviation:
 
 def _bits(weights: Tensor) -> kernels.Array:
     if weights.dtype == torch.bfloat16:
-        return dense_matrices(weights).view(torch.uint16).numpy()
-    return dense_matrices(weights.float()).view(torch.uint32).numpy()
+        return dense_matrices(_whole_runs(weights)).view(torch.uint16).numpy()
+    return dense_matrices(_whole_runs(weights).float()).view(torch.uint32).numpy()
+
+
+def _whole_runs(stack: Tensor, weights_per_item: int = 1) -> Tensor:
+    """Only the 8-bit formats with float scales allow a width that needs this padding."""
+    missing = -stack.shape[2] % (LANES // weights_per_item)
+    return pad(stack, (0, missing)) if missing else stack
 
 
 def _slice_count(bits: kernels.Array) -> int:
