@@ -17,12 +17,24 @@ class Scores:
     by_sample: dict[tuple[str, int], float]  # out of 100, by subtask and document
 
 
-def task_name(spec: str) -> str:
-    return (
-        spec.partition("=")[0].strip().lower()
-        if "=" in spec or not spec.lower().endswith((".yaml", ".yml"))
-        else Path(spec).stem
-    )
+@dataclass(frozen=True)
+class TaskSpec:
+    name: str
+    definition: Path | None = None  # a YAML file; otherwise lm-eval's own task of that name
+    data: Path | None = None
+
+    @classmethod
+    def parse(cls, text: str) -> "TaskSpec":
+        """A task's name, its YAML file, or JSON lines for it: `gsm8k=FILE`, or a file such as `gsm8k-test.jsonl`."""
+        name, is_named, data = text.partition("=")
+        suffix = Path(text).suffix.lower()
+        if suffix in (".yaml", ".yml"):
+            return cls(Path(text).stem, definition=_existing(text))
+        if is_named and "/" not in name:
+            return cls(name.strip().lower(), data=_existing(data))
+        if suffix in (".jsonl", ".json"):
+            return cls(Path(text).stem.partition("-")[0].lower(), data=_existing(text))
+        return cls(text.lower())
 
 
 def server_model(url: str, name: str, tokenizer: Any) -> Any:
@@ -38,20 +50,17 @@ def server_model(url: str, name: str, tokenizer: Any) -> Any:
         max_length=2**20,
         max_retries=2,
     )
-    served.tokenizer, served.tokenizer_backend = (
-        tokenizer,
-        "huggingface",
-    )  # the one that is loaded, with its trust settled
+    # It would load a tokenizer of its own. This one's trust is settled.
+    served.tokenizer, served.tokenizer_backend = tokenizer, "huggingface"
     return served
 
 
 class Tasks:
-    def __init__(self, specs: list[str]) -> None:
-        """A spec is a task's name, a task's YAML file, or `name=FILE` for that task on local JSON lines."""
+    def __init__(self, specs: list[TaskSpec]) -> None:
         self._harness = require_extra("lm_eval", "eval")
-        named = any(task_name(spec) != Path(spec).stem or not Path(spec).is_file() for spec in specs)
+        named = not all(spec.definition for spec in specs)  # indexing lm-eval's own tasks takes seconds
         self._manager = require_extra("lm_eval.tasks", "eval").TaskManager(include_defaults=named)
-        self._specs = {task_name(spec): self._resolve(spec) for spec in specs}
+        self._specs = {spec.name: self._resolve(spec) for spec in specs}
 
     @property
     def names(self) -> list[str]:
@@ -89,17 +98,23 @@ class Tasks:
         }
         return Scores(metric if first["filter"] == "none" else f"{metric}, {first['filter']}", scores)
 
-    def _resolve(self, spec: str) -> Any:
-        name, (_, has_data, data) = task_name(spec), spec.partition("=")
-        if not has_data and spec.lower().endswith((".yaml", ".yml")):
-            return str(_existing(spec))
-        if name not in self._manager.all_tasks:
-            raise MoeconvError(f"lm-eval has no task {name!r}. `lm-eval ls tasks` lists them; a YAML file works too.")
-        if not has_data:
-            return name
-        files = {"data_files": {"test": str(_existing(data))}}
+    def _resolve(self, spec: TaskSpec) -> Any:
+        if spec.definition:
+            return str(spec.definition)
+        if spec.name not in self._manager.all_tasks:
+            raise MoeconvError(
+                f"lm-eval has no task {spec.name!r}. `lm-eval ls tasks` lists them. "
+                "For your own data, give TASK=FILE or a YAML file."
+            )
+        if not spec.data:
+            return spec.name
+        if spec.name not in self._manager.all_subtasks:
+            raise MoeconvError(f"{spec.name} is a group of tasks. Name the one that {spec.data} belongs to.")
+        manager = require_extra("lm_eval.tasks.manager", "eval")
+        task = manager.load_yaml(self._manager.task_index[spec.name].yaml_path)
+        files = {"data_files": {"test": str(spec.data)}}
         splits = {"test_split": "test", "fewshot_split": "test", "training_split": None, "validation_split": None}
-        return {"task": name, "dataset_path": "json", "dataset_name": None, "dataset_kwargs": files, **splits}
+        return task | {"dataset_path": "json", "dataset_name": None, "dataset_kwargs": files, **splits}
 
 
 def _existing(path: str) -> Path:

@@ -10,7 +10,7 @@ import torch
 
 from moeconv.errors import MoeconvError
 from moeconv.evaluation import hypothesis
-from moeconv.evaluation.on_tasks import Tasks, server_model, task_name
+from moeconv.evaluation.on_tasks import Tasks, TaskSpec, server_model
 from moeconv.evaluation.on_text import Pass, measure_text
 from moeconv.evaluation.serving import fits_in_memory, serving_runner
 from moeconv.evaluation_report import Evaluation, TaskResult, TextResult
@@ -53,8 +53,9 @@ def evaluate(
     progress: Progress | None = None,
 ) -> Evaluation:
     """The arguments are the flags of `moeconv eval`. In moeconv's own output, the result is also stored."""
-    texts, specs = [text] if isinstance(text, str | Path) else list(text), _items(tasks)
-    references = _references(_items(reference), [task_name(spec) for spec in specs])
+    texts = [text] if isinstance(text, str | Path) else list(text)
+    specs = [TaskSpec.parse(item) for item in _items(tasks)]
+    references = _references(_items(reference), [spec.name for spec in specs])
     problems = {
         "Say what to measure on, with --text FILE or --tasks NAMES.": not texts and not specs,
         "--text compares with the source. Pass --source.": texts and not source,
@@ -136,7 +137,7 @@ def _on_task(
 ) -> TaskResult:
     assert reference is not None
     if not isinstance(reference, Model):
-        hypothesis.require_power(name, reference, limit or 0, 0.0)
+        hypothesis.require_power(name, reference, 0, 0.0)  # a group's size is not known before it runs
         scores = harness.run(name, answerer(subject), limit, shots)
         return hypothesis.unpaired(name, scores.metric, list(scores.by_sample.values()), reference)
     theirs = harness.run(name, answerer(reference), limit, shots).by_sample
@@ -170,9 +171,9 @@ def _references(items: list[str], names: list[str]) -> dict[str, float]:
     scores = {}
     for item in items:
         name, _, score = item.rpartition("=")
-        name = name.strip().lower() or (names[0] if len(names) == 1 else "")
+        name = name.strip().lower() or (names[0].lower() if len(names) == 1 else "")
         try:
-            scores[names[names.index(name)]] = float(score)
+            scores[names[[each.lower() for each in names].index(name)]] = float(score)
         except ValueError:
             raise MoeconvError(f"--reference {item} must be TASK=SCORE, for one of --tasks and out of 100.") from None
     return scores

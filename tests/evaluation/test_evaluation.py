@@ -11,6 +11,7 @@ import moeconv
 from moeconv import MoeconvError
 from moeconv.cli import main
 from moeconv.evaluation import hypothesis
+from moeconv.evaluation.on_tasks import TaskSpec
 from moeconv.evaluation.serving import rounded_inputs
 from moeconv.inference.texts import load_tokenizer, token_rows
 from moeconv.weights.model import open_model
@@ -150,6 +151,17 @@ def test_a_local_task(speaking, own, task, metric, tmp_path):
     assert (result.passed, result.test, result.samples, result.score) == (True, "paired", 60, result.reference)
     assert result.reference == 100 or metric == "exact_match"
     assert not moeconv.evaluate(edited(folder, tmp_path / "bad", exchange("gate_proj", "up_proj")), **given).passed
+
+
+def test_lm_evals_own_task_on_local_data(speaking, tmp_path, monkeypatch):
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
+    rows = [json.dumps({"question": f"w{at} w1", "answer": f"w2\n#### {at}"}) for at in range(12)]
+    (data := tmp_path / "gsm8k-test.jsonl").write_text("\ufeff" + "\r\n".join(rows) + "\r\n\r\n")
+    assert TaskSpec.parse(f"GSM8K={data}") == TaskSpec.parse(str(data))
+    (result,) = moeconv.evaluate(speaking("qwen3_moe"), tasks=str(data), reference="90", device="cpu").tasks
+    assert (result.task, result.metric, result.samples) == ("gsm8k", "exact_match, strict-match", 12)
+    assert (result.score, result.passed) == (0, False)
 
 
 def test_a_server(speaking, task, tmp_path):
