@@ -37,3 +37,10 @@ def listing(items: Iterable[object], most: int = 3) -> str:
     names = [str(item) for item in items]
     rest = f" and {len(names) - most:,} more" if len(names) > most else ""
     return ", ".join(names[:most]) + rest
+
+
+def require_version(found: object, known: int, file: object) -> None:
+    if type(found) is not int:
+        raise MoeconvError(f"{file} gives its version as {found!r:.40}. Write the number {known}, without quotes.")
+    if found != known:
+        raise MoeconvError(f"{file} has version {found}; this moeconv reads {known}. Upgrade moeconv.")

@@ -8,7 +8,7 @@ from typing import Any
 from moeconv import schema
 from moeconv.dialects.registry import DIALECTS
 from moeconv.dialects.spelling import ENGINES
-from moeconv.errors import MoeconvError
+from moeconv.errors import MoeconvError, require_version
 from moeconv.numerics.formats import Format, all_formats, target_formats
 from moeconv.numerics.rounding import ROUNDINGS
 from moeconv.resources import data_files
@@ -83,8 +83,7 @@ def load_recipe(recipe: str | Path | None, **flags: Any) -> Recipe:
 
 def _read(path: Path, origin: str) -> Recipe:
     table = schema.lower_keys(schema.read_toml(path), origin)
-    if (version := table.get("version", RECIPE_VERSION)) != RECIPE_VERSION:
-        raise MoeconvError(f"{origin} has version {version!r}; this moeconv reads {RECIPE_VERSION}. Upgrade moeconv.")
+    require_version(table.get("version", RECIPE_VERSION), RECIPE_VERSION, origin)
     recipe = replace(schema.build(Recipe, table, f"{origin}: ", hidden=("origin", "calibrated")), origin=origin)
     for key in ("keep_first_layers", "keep_last_layers"):
         if getattr(recipe, key) < 0:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from moeconv import schema
-from moeconv.errors import MoeconvError
+from moeconv.errors import MoeconvError, require_version
 from moeconv.experts import Activation, ActivationKind
 from moeconv.families.config import ModelConfig
 from moeconv.routing import Routing
@@ -127,8 +127,7 @@ def known_families() -> dict[str, Family]:
 
 def _from_file(path: Path) -> dict[str, Family]:
     tables = schema.lower_keys(schema.read_toml(path), f"{path}: ")
-    if (version := tables.pop("version", FAMILY_FILE_VERSION)) != FAMILY_FILE_VERSION:
-        raise MoeconvError(f"{path} has version {version!r}; this moeconv reads {FAMILY_FILE_VERSION}. Upgrade it.")
+    require_version(tables.pop("version", FAMILY_FILE_VERSION), FAMILY_FILE_VERSION, path)
     if loose := [key for key, table in tables.items() if not isinstance(table, dict)]:
         raise MoeconvError(f"{path}: {loose[0]} stands outside a table. Put it under [<model_type>].")
     known = schema.read_toml(_KNOWN)

@@ -6,7 +6,7 @@ from pathlib import PurePath
 from typing import Any, TypeVar
 
 from moeconv import schema
-from moeconv.errors import MoeconvError
+from moeconv.errors import require_version
 from moeconv.evaluation_report import EVALUATION_VERSION, Evaluation
 from moeconv.report import REPORT_VERSION, Report
 from moeconv.storage.files import Files
@@ -28,8 +28,7 @@ def _read(kind: type[T], files: Files, name: str, key: str, version: int) -> T |
     if name not in files.sizes:
         return None
     table = files.read_json(name)
-    if (found := table.pop(key, None)) != version:
-        raise MoeconvError(f"{files.show(name)} has version {found!r}; this moeconv reads {version}. Upgrade moeconv.")
+    require_version(table.pop(key, None), version, files.show(name))
     table.pop("passed", None)  # derived
     return schema.build(kind, table, f"{files.show(name)}: ")
 

@@ -7,7 +7,7 @@ from typing import Any
 from moeconv import schema
 from moeconv.dialects.modelopt import QUANT_FILE
 from moeconv.dialects.registry import KEY, PACKED_METHOD
-from moeconv.errors import MoeconvError
+from moeconv.errors import MoeconvError, require_version
 from moeconv.families.family import STANDARD, Family
 from moeconv.kernels.table import KERNELS
 from moeconv.storage.checkpoint import CONFIG, Checkpoint, open_checkpoint
@@ -75,10 +75,7 @@ def open_packed(checkpoint: Checkpoint) -> PackedModel:
     if not is_packed(checkpoint):
         raise MoeconvError(f"{files.label} is not packed. Give the output of `moeconv pack`.")
     declaration = checkpoint.config[KEY]
-    if (version := declaration.get("version")) != PACKED_VERSION:
-        raise MoeconvError(
-            f"{files.label} is packed in version {version!r}; this moeconv reads {PACKED_VERSION}. Upgrade it."
-        )
+    require_version(declaration.get("version"), PACKED_VERSION, f"The packed checkpoint {files.label}")
     if UNPACK_RECORD not in files.sizes:
         raise MoeconvError(f"{files.show(UNPACK_RECORD)} is absent. Copy the packed folder whole, or pack it again.")
     try:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moeconv.errors import Malformed, MoeconvError
+from moeconv.errors import Malformed, require_version
 from moeconv.experts import Activation, ExpertWeights
 from moeconv.families.structure import Mlps
 from moeconv.storage.files import Files
@@ -42,10 +42,7 @@ class Rescaling:
 
     def __init__(self, files: Files) -> None:
         record = files.read_json(RESCALING) if RESCALING in files.sizes else rescaling_record({})
-        if (version := record.get("version")) != RESCALING_VERSION:
-            raise MoeconvError(
-                f"{files.show(RESCALING)} has version {version!r}; this moeconv reads {RESCALING_VERSION}. Upgrade it."
-            )
+        require_version(record.get("version"), RESCALING_VERSION, files.show(RESCALING))
         self._layers = record.get("layers")
 
     def steps(self, mlps: Mlps) -> Tensor | None:

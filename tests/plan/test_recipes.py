@@ -64,6 +64,7 @@ def test_a_recipe_as_people_type_it(recipe):
         ('keep_first_layers = "one"', "keep_first_layers must be a whole number"),
         ("keep_first_layers = 2", "keep_first_layers leaves nothing"),
         ("version = 2", "version 2"),
+        ('version = "1"', "without quotes"),
         ("= nonsense", "not TOML"),
         ('[[overrides]]\npattern = "*.nothing"\nformat = "bf16"', r"overrides\[0\].pattern '\*.nothing' matches no"),
         ('[[overrides]]\npattern = "*.mlp.gate"\nformat = "mxfp8"', "routers, embeddings and norms always stay"),
