@@ -1,5 +1,6 @@
 """Our runner, as a model that lm-eval can question."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -8,14 +9,15 @@ from lm_eval.api.model import TemplateLM
 from moeconv.errors import MoeconvError
 from moeconv.inference.generation import generate
 from moeconv.inference.runner import Runner
+from moeconv.progress import Progress
 
 _BATCH_TOKENS = {"cpu": 16_384, "cuda": 65_536}
 
 
 class HarnessModel(TemplateLM):
-    def __init__(self, runner: Runner, tokenizer: Any) -> None:
+    def __init__(self, runner: Runner, tokenizer: Any, progress: Progress) -> None:
         super().__init__()
-        self._runner, self.tokenizer = runner, tokenizer
+        self._runner, self.tokenizer, self._progress = runner, tokenizer, progress
         self._longest = runner.model.config.count("max_position_embeddings") or 4096
 
     @property
@@ -71,12 +73,13 @@ class HarnessModel(TemplateLM):
     def _cut(self, tokens: list[int], stops: list[str]) -> tuple[str, bool]:
         """The text before the first stop, and whether there was one."""
         ended = self.eot_token_id in tokens
-        text = self.tokenizer.decode(tokens[: tokens.index(self.eot_token_id)] if ended else tokens)
+        kept = tokens[: tokens.index(self.eot_token_id)] if ended else tokens
+        text = self.tokenizer.decode(kept, clean_up_tokenization_spaces=False)
         ends = [text.index(stop) for stop in stops if stop and stop in text]
         return text[: min(ends, default=len(text))], ended or bool(ends)
 
-    def _batches(self, rows: list[tuple[int, ...]], extra: int) -> list[list[tuple[int, ...]]]:
-        """The longest first in each."""
+    def _batches(self, rows: list[tuple[int, ...]], extra: int) -> Iterator[list[tuple[int, ...]]]:
+        """The longest first in each. Progress counts a batch as one pass over the weights."""
         batches: list[list[tuple[int, ...]]] = []
         for row in sorted(rows, key=len, reverse=True):
             if (
@@ -85,4 +88,8 @@ class HarnessModel(TemplateLM):
             ):
                 batches.append([])
             batches[-1].append(row)
-        return batches
+        size = self._runner.model.checkpoint.nbytes
+        self._progress.start(size * len(batches))
+        for batch in batches:
+            yield batch
+            self._progress.advance(size)

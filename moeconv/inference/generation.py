@@ -1,6 +1,7 @@
 """Continues a batch of prompts. Each new token is one pass over the weights, so batches should be large."""
 
 from collections.abc import Callable
+from inspect import signature
 
 import torch
 from torch import Tensor
@@ -20,16 +21,16 @@ def generate(
     ids = torch.tensor([[0] * (longest - len(prompt)) + prompt for prompt in prompts], device=runner.device)
     mask = torch.tensor([[0] * (longest - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=runner.device)
     continuations: list[list[int]] = [[] for _ in prompts]
+    # transformers is renaming this argument.
+    cache_name = "cache" if "cache" in signature(runner.module.forward).parameters else "past_key_values"
     cache = None
     for _ in range(steps):
         positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
         output = runner.hidden_states(
-            ids, attention_mask=mask, position_ids=positions, past_key_values=cache, use_cache=True
+            ids, attention_mask=mask, position_ids=positions, use_cache=True, **{cache_name: cache}
         )
-        cache, ids = (
-            output.past_key_values,
-            choose(runner.logits(output.last_hidden_state[:, -1]))[:, None].to(runner.device),
-        )
+        cache = output[cache_name]
+        ids = choose(runner.logits(output.last_hidden_state[:, -1]))[:, None].to(runner.device)
         mask = torch.cat([mask, torch.ones_like(ids)], 1)
         for continuation, token in zip(continuations, ids[:, 0].tolist(), strict=True):
             continuation.append(token)

@@ -89,7 +89,8 @@ def evaluate(
 
         if server and which is subject:
             return server_model(server, served_model or str(model), tokenizer)
-        return HarnessModel(runner(which, resident=True)[0], tokenizer)
+        progress.notice(f"Putting the task to {which.checkpoint.files.label}.")
+        return HarnessModel(runner(which, resident=True)[0], tokenizer, progress)
 
     harness = Tasks(specs) if specs else None
     results = Evaluation()
