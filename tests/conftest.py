@@ -96,3 +96,12 @@ def texts(tmp_path_factory):
     for seed, path in enumerate(paths):
         path.write_text(babble(5000, seed))
     return paths
+
+
+@pytest.fixture(scope="session")
+def whole_nvfp4(tmp_path_factory, speaking, texts):
+    """Attention too is NVFP4, with measured input scales."""
+    options = {"calibration": texts[0], "rounding": "search", "samples": 2, "sequence_length": 16, "device": "cpu"}
+    folder = tmp_path_factory.mktemp("whole-nvfp4")
+    moeconv.quantize(speaking("qwen3_moe"), folder, recipe="qwen3-mxfp8", format="nvfp4", **options)
+    return folder

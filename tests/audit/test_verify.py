@@ -11,11 +11,26 @@ import moeconv
 from moeconv.audit.findings import kinds
 from moeconv.cli import main
 from tests.support.checkpoints import edited, make_qwen, read_json
-from tests.support.corpus import AGAINST_SOURCE, STRUCTURE, UP, VALUES, Case, declare, drop, each, scale, set_byte, skip
+from tests.support.corpus import (
+    AGAINST_SOURCE,
+    STRUCTURE,
+    UP,
+    VALUES,
+    Case,
+    declare,
+    drop,
+    each,
+    exchange,
+    scale,
+    set_byte,
+    skip,
+)
 from tests.support.families import SETTINGS
 from tests.support.faults import plant
 from tests.support.static_fp8 import make_static
 from tests.support.weights import FORMATS
+
+ATTENTION = "model.layers.0.self_attn"
 
 
 def codes(result, severity="fault"):
@@ -66,6 +81,8 @@ def test_against_the_source(qwen, family, converted, name, tmp_path):
     [
         (AGAINST_SOURCE["two experts"], "the source's expert 2"),
         (AGAINST_SOURCE["shuffled rows"], "rows are the source's in another order"),
+        (AGAINST_SOURCE["a transposed matrix"], "transpose"),
+        (AGAINST_SOURCE["halves that alternate"], "split wrongly"),
         (AGAINST_SOURCE["one block zeroed"], "at row 7"),
         (Case("", "fp8", each("weight_scale", lambda value: value * 2)), "times the source: a scale is wrong"),
         (VALUES["swizzled nvfp4"], "unswizzled"),
@@ -154,6 +171,28 @@ def test_faults_that_need_their_own_set_up(qwen, family, converted, tmp_path):
     assert codes(moeconv.verify(narrow)) == {"tensor-shape"}
     wide = make_qwen(tmp_path / "f", dtype=torch.float32)
     assert codes(moeconv.verify(qwen, source=wide), "warning") == {"tensor-cast", "tokenizer-missing"}
+
+
+def test_a_config_or_a_source_that_does_not_fit(converted, tmp_path):
+    greedy = edited(converted("mxfp8"), tmp_path / "a", config=lambda config: config.update(num_experts_per_tok=5))
+    assert codes(moeconv.verify(greedy)) == {"config-mismatch"}
+    other = make_qwen(tmp_path / "b", experts=2)
+    assert "weights-differ" in codes(moeconv.verify(converted("mxfp8"), source=other))
+
+
+@pytest.mark.parametrize(
+    ("code", "change"),
+    [
+        (None, None),
+        ("not-finite", set_byte(f"{ATTENTION}.o_proj.weight_scale", 0x7F)),
+        ("input-scale-invalid", scale(f"{ATTENTION}.o_proj.input_scale", 0)),
+        ("global-scales-differ", scale(f"{ATTENTION}.k_proj.weight_scale_2", 1.02)),
+        ("weights-differ", exchange(f"{ATTENTION}.k_proj", f"{ATTENTION}.v_proj")),
+    ],
+)
+def test_quantized_attention(speaking, whole_nvfp4, code, change, tmp_path):
+    found = codes(moeconv.verify(edited(whole_nvfp4, tmp_path, change), source=speaking("qwen3_moe")))
+    assert code in found if code else not found
 
 
 def test_a_routing_bias_that_was_released_narrow_is_no_fault(family, tmp_path):

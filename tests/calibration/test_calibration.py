@@ -167,3 +167,18 @@ def test_refusals(speaking, texts, options, message, tmp_path):
         moeconv.quantize(
             speaking("qwen3_moe"), tmp_path, **options | ({"calibration": texts[0]} if "calibration" in options else {})
         )
+
+
+@pytest.mark.parametrize(
+    ("value", "message"),
+    [(torch.nan, "q_proj.weight holds a NaN"), (1e38, "layers.0 gives NaN or infinite activations")],
+)
+def test_a_source_that_does_not_run(family, texts, value, message, tmp_path):
+    broken = edited(
+        family("olmoe")[0], tmp_path / "in", lambda all: all["model.layers.0.self_attn.q_proj.weight"].fill_(value)
+    )
+    with pytest.raises(MoeconvError, match=message):
+        moeconv.quantize(
+            with_tokenizer(broken, tmp_path / "source"), tmp_path / "out", format="nvfp4", calibration=texts[0], **SMALL
+        )
+    assert not (tmp_path / "out").exists()

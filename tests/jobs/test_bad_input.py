@@ -10,6 +10,7 @@ from moeconv import MoeconvError
 from tests.support.checkpoints import EXPERT, assert_same_tensors, edited, load, make_qwen
 from tests.support.weights import FORMATS
 
+INDEX = "model.safetensors.index.json"
 SHARD = "model-00002-of-00003.safetensors"
 
 
@@ -73,6 +74,9 @@ def test_faulty_experts(qwen, refused, tmp_path, change, message):
             lambda folder: (folder / "tokenizer.json").write_text("version https://git-lfs.github.com/"),
             "tokenizer.json is a Git LFS",
         ),
+        (lambda folder: [(folder / name).unlink() for name in (SHARD, INDEX)], f"lacks the shard {SHARD}"),
+        (lambda folder: [path.unlink() for path in folder.glob("model*")], "has no weights"),
+        (lambda folder: [path.rename(f"{path}.bin") for path in [*folder.glob("model*")]], "does not read pickled"),
         (lambda folder: (folder / "config.json").write_text("{"), "config.json is not valid JSON"),
         (lambda folder: (folder / "config.json").unlink(), "has no config.json"),
     ],

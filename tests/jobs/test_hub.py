@@ -39,6 +39,13 @@ def test_a_hub_id_is_pinned_and_converted(hub, hosted, converted, tmp_path):
     assert_same_tensors(load(tmp_path / "out"), load(converted("mxfp8")))
 
 
+def test_a_cached_model_converts_offline(hub, hosted, tmp_path, monkeypatch):
+    moeconv.quantize("owner/tiny", tmp_path / "first", format="mxfp8", device="cpu")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert moeconv.quantize("owner/tiny", tmp_path / "second", format="mxfp8", device="cpu").source.revision == hosted
+    assert_same_tensors(load(tmp_path / "second"), load(tmp_path / "first"))
+
+
 def test_headers_alone_download_no_weights(hub, hosted, tmp_path):
     assert moeconv.inspect("owner/tiny").bits_per_weight == 16
     assert moeconv.verify("owner/tiny", headers_only=True).sound

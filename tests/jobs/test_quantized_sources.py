@@ -6,6 +6,7 @@ import moeconv
 from moeconv import MoeconvError
 from moeconv.dialects.spelling import spellings_of
 from tests.support.checkpoints import EXPERT, assert_same_tensors, declaration, decode, edited, load
+from tests.support.corpus import drop, fuse, set_byte
 from tests.support.weights import FORMATS, raw, relative_error
 
 UP = f"{EXPERT}.up_proj"
@@ -104,6 +105,47 @@ def test_fp8_with_a_scale_for_each_row(qwen, converted, tmp_path):
     assert relative_error(decode(load(tmp_path / "out"), UP), load(qwen)[f"{UP}.weight"]) < 0.04
 
 
+def test_input_scales_are_carried_over(whole_nvfp4, tmp_path):
+    recipe = tmp_path / "recipe.toml"
+    recipe.write_text('format = "nvfp4"\nattention = "same"\ndialect = "compressed-tensors"')
+    assert moeconv.quantize(whole_nvfp4, tmp_path / "out", recipe=recipe).input_scales == "from the source"
+    before, after = load(whole_nvfp4), load(tmp_path / "out")
+    for module in (UP, f"{EXPERT}.down_proj", "model.layers.0.self_attn.o_proj"):
+        assert before[f"{module}.input_scale"] * after[f"{module}.input_global_scale"] == pytest.approx(1)
+
+
+def test_convert_moves_attention_too(whole_nvfp4, tmp_path):
+    moeconv.convert(whole_nvfp4, tmp_path, dialect="compressed-tensors")
+    module = "model.layers.0.self_attn.q_proj"
+    assert torch.equal(load(tmp_path)[f"{module}.weight_packed"], load(whole_nvfp4)[f"{module}.weight"])
+    assert moeconv.verify(tmp_path, source=whole_nvfp4).sound
+
+
+def test_fused_fp8_experts_are_taken_apart(converted, tmp_path):
+    fused = edited(converted("fp8-block", "qwen3_5_moe"), tmp_path / "fused", fuse)
+    moeconv.convert(fused, tmp_path / "out", dialect="compressed-tensors")
+    assert_same_tensors(
+        load(tmp_path / "out"), load(converted("fp8-block", "qwen3_5_moe", dialect="compressed-tensors"))
+    )
+
+
+def test_fused_and_transposed_fp8_experts(converted, tmp_path):
+    def turn(tensors):
+        fuse(tensors)
+        tensors |= {name: value.mT for name, value in tensors.items() if ".experts." in name}
+
+    canonical = converted("fp8-block", "qwen3_vl_moe")
+    moeconv.convert(edited(canonical, tmp_path / "fused", turn), tmp_path / "out", dialect="native")
+    assert_same_tensors(load(tmp_path / "out"), load(canonical))
+
+
+def test_convert_says_when_input_scales_are_lacking(converted, tmp_path):
+    report = moeconv.convert(converted("nvfp4a16", dialect="compressed-tensors"), tmp_path / "a", dialect="modelopt")
+    assert "no input scales" in report.warnings[0]
+    with pytest.raises(MoeconvError, match="has no input scale"):
+        moeconv.convert(edited(converted("nvfp4"), tmp_path / "b", drop("input_scale")), tmp_path / "c", engine="vllm")
+
+
 def test_gpt_oss_stays_stacked_and_interleaved(family, converted, tmp_path):
     name, folder = "model.layers.0.mlp.experts.gate_up_proj", converted("mxfp4", "gpt_oss")
     source, output = load(family("gpt_oss")[0]), load(folder)
@@ -119,6 +161,7 @@ def test_gpt_oss_stays_stacked_and_interleaved(family, converted, tmp_path):
     ("tensors", "config", "message"),
     [
         (lambda all: all.pop(f"{UP}.weight_scale"), None, f"{UP}.weight: these tensors look quantized"),
+        (set_byte(f"{UP}.weight", 0x7F), None, "holds a NaN"),
         (None, lambda config: config.pop("quantization_config"), "no quantization"),
         (None, lambda config: config.update(quantization_config={"quant_method": "awq"}), "quantized as awq"),
     ],

@@ -66,3 +66,11 @@ def test_mxfp4_out_of_nvfp4s_range_is_rounded_again():
     (after,) = recode_together([before], [before.decode()], fmt, Rounding.for_format(fmt), CPU)
     assert [torch.equal(*pair) for pair in zip(after.decode(), before.decode(), strict=True)] == [True, False]
     assert passes_gate(before.decode(), after)
+
+
+@every_scheme
+def test_a_large_stack_decodes_in_pieces_as_it_does_whole(fmt, rounding, monkeypatch):
+    stack = quantized(gaussian(2, 300, 160), fmt, rounding)
+    whole = stack.decode()
+    monkeypatch.setattr("moeconv.numerics.tensor._CPU_PIECE", 5000)
+    assert torch.equal(stack.decode(), whole)

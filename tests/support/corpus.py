@@ -97,6 +97,12 @@ def fuse(all):
             }
 
 
+def interleave(all):
+    gate, up = (all[f"{name}.weight"].view(torch.uint8) for name in (GATE, UP))
+    for half, rows in zip((gate, up), torch.stack([gate, up], 1).flatten(0, 1).chunk(2), strict=True):
+        half.copy_(rows)
+
+
 def add_bf16_mtp(all):
     all |= {name.replace("model.layers.1", "model.layers.2"): value for name, value in all.items()}
     unquantize("layers.2.mlp.experts")(all)
@@ -203,6 +209,13 @@ STRUCTURE = {
     "an absent projection": Case("tensor-missing", "mxfp8", drop("layers.1.self_attn.o_proj")),
     "an absent norm": Case("tensor-missing", "mxfp8", drop("layers.0.input_layernorm")),
     "an absent router": Case("tensor-missing", "mxfp8", drop("mlp.gate.")),
+    "absent embeddings": Case("tensor-missing", "mxfp8", drop("embed_tokens")),
+    "an absent head": Case(
+        "tensor-missing", "mxfp8", drop("lm_head"), lambda config: config.update(tie_word_embeddings=False)
+    ),
+    "an absent routing bias": Case("tensor-missing", "mxfp8", drop("correction_bias"), family="deepseek_v3"),
+    "an absent shared expert": Case("tensor-missing", "mxfp8", drop("shared_experts"), family="deepseek_v3"),
+    "an absent layer": Case("tensor-missing", "mxfp8", drop("layers.1.")),
     "a bf16 shared expert in GLM": Case(
         "shared-expert-fusion", "mxfp8", family="glm4_moe", options={"engine": "vllm"}, silent=True
     ),
@@ -232,6 +245,11 @@ VALUES = {
     "a zero input scale": Case("input-scale-invalid", "nvfp4", scale(f"{DOWN}.input_scale", 0)),
     "an expert far too large": Case("weights-implausible", "fp8", scale(f"{DOWN}.weight_scale", 448)),
     "an expert far too small": Case("weights-implausible", "nvfp4", scale(f"{DOWN}.weight_scale_2", 0.01)),
+    "a layer of zeros": Case(
+        "weights-implausible",
+        "fp8",
+        lambda all: [all[name].view(torch.uint8).zero_() for name in all if re.search(r"1.mlp.*up_proj.weight$", name)],
+    ),
     "every scale inverted": Case("weights-implausible", "fp8-block", each("weight_scale_inv", torch.reciprocal)),
     **{f"swizzled {fmt}": Case("scales-swizzled", fmt, SWIZZLED) for fmt in ("nvfp4", "mxfp8", "mxfp4")},
 }
@@ -252,6 +270,16 @@ AGAINST_SOURCE = {
     "shuffled rows": Case(
         "weights-differ", "fp8", each(f"{DOWN}.weight", lambda codes: codes.view(torch.uint8).flip(0).view(codes.dtype))
     ),
+    "a transposed matrix": Case(
+        "weights-differ", "fp8", each(f"{DOWN}.weight", lambda codes: codes.T.reshape(codes.shape))
+    ),
+    "halves that alternate": Case("weights-differ", "fp8", interleave),
+    "a lost tensor": Case("tensor-missing", "fp8", drop("k_norm")),
+    "a stray tensor": Case("tensor-changed", "fp8", lambda all: all.update(stray=torch.ones(2))),
+    "a norm widened and changed": Case(
+        "tensor-changed", "fp8", each("model.norm.weight", lambda gain: gain.float() * 2)
+    ),
+    "a norm made integers": Case("tensor-changed", "fp8", each("model.norm.weight", torch.Tensor.int)),
     "a changed norm": Case("tensor-changed", "fp8", scale("model.norm.weight", 1.01)),
     "a changed setting": Case("config-changed", "fp8", config=lambda config: config.update(norm_topk_prob=False)),
 }
