@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Iterable
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -24,6 +25,7 @@ from moeconv.storage.transfer import Written, read_chunks, write_chunks
 from moeconv.weights.matrices import Piece, load_matrices, load_scalars, matrix_pieces, scalar_pieces
 
 Done = tuple[Outcome | None, list[Written]]
+_UPLOADS_AT_ONCE = 2
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,8 @@ class Tasks:
     input_amax: dict[str, float] = field(default_factory=dict)
     # Threads overlap reading and writing. The arithmetic is parallel by itself, and takes turns.
     computing: threading.Lock = field(default_factory=threading.Lock)
+    # A GPU's groups are read a few at a time. Side by side, all would arrive late and then queue.
+    uploading: threading.Semaphore = field(default_factory=lambda: threading.Semaphore(_UPLOADS_AT_ONCE))
 
     def do(self, work: Work, chosen: range) -> Done:
         if isinstance(work, Experts):
@@ -108,7 +112,8 @@ class Tasks:
         return outcome, self.write(pieces)
 
     def _experts(self, work: Experts, chosen: range) -> Done:
-        experts, outcome = work.source.load(self.plan.model.folder, chosen, self.device), None
+        with self.uploading if self.device.type == "cuda" else nullcontext():
+            experts, outcome = work.source.load(self.plan.model.folder, chosen, self.device), None
         with self.computing:
             if self.quantizer and work.target.format:
                 experts, outcome = self._quantize(work, chosen, experts, self.quantizer, work.target.format)

@@ -38,7 +38,7 @@ def rows_of(tensor: TensorInfo, start: int, stop: int) -> TensorInfo:
 
 
 def read_stack(folder: Path, tensors: Sequence[TensorInfo], device: torch.device = CPU) -> Tensor:
-    """Tensors of one shape and dtype, stacked on a new first axis."""
+    """Tensors of one size and dtype, stacked on a new first axis in the shape of the first."""
     first = tensors[0]
     if first.dtype not in TORCH_DTYPES:
         raise MoeconvError(f"{first.name} is {first.dtype}. Save the model in BF16, FP16 or FP32.")

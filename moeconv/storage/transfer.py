@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
@@ -15,7 +16,9 @@ from torch import Tensor
 from moeconv.errors import MoeconvError
 
 _CHUNK = 2 * 2**20
-_PINNED_BYTES = 16 * 2**20  # pinning costs half a second per GB, so each thread reuses two small buffers
+_PINNED_BYTES = 16 * 2**20  # pinning costs half a second per GB, so each thread reuses one small buffer
+# For a GPU, several threads read the stack that was asked for first, so that its arithmetic starts early.
+_READERS = ThreadPoolExecutor(8)
 
 
 class Span(NamedTuple):
@@ -27,6 +30,9 @@ class Span(NamedTuple):
 class Written(NamedTuple):
     span: Span
     checksum: int
+
+
+_Parts = list[tuple[int, Span]]  # each with its start in a buffer
 
 
 class _OpenFiles(ExitStack):
@@ -84,24 +90,20 @@ def is_intact(folder: Path, written: Written) -> bool:
 
 def read_bytes(folder: Path, spans: Sequence[Span], device: torch.device) -> Tensor:
     size = sum(span.length for span in spans)
-    staged = device.type == "cuda" and size > _CHUNK
-    data = torch.empty(size, dtype=torch.uint8, device=device if staged else "cpu")
-    with _OpenFiles(folder, "rb") as files:
-        if not staged:
-            view = data.numpy().data
-            for _, parts in _windows(spans, max(size, 1)):
-                for start, part in parts:
-                    files.read(part, view[start:])
-            return data.to(device)
-        lane = _lane(data.device)
-        with lane.copying():
-            for number, (window, parts) in enumerate(_windows(spans, _PINNED_BYTES)):
-                buffer, view, copied = lane.buffers[number % 2]
-                copied.synchronize()
-                for start, part in parts:
-                    files.read(part, view[start:])
-                data[window].copy_(buffer[: window.stop - window.start], non_blocking=True)
-                copied.record()
+    if device.type != "cuda" or size <= _CHUNK:
+        data = torch.empty(size, dtype=torch.uint8, device="cpu")
+        for _, parts in _windows(spans, max(size, 1)):
+            _read_parts(folder, parts, data.numpy().data)
+        return data.to(device)
+
+    def upload(window: slice, parts: _Parts) -> None:
+        lane, target = _lane(data.device), data[window]
+        _read_parts(folder, parts, lane.view)
+        lane.copy(lane.buffer[: len(target)], target)
+
+    data = torch.empty(size, dtype=torch.uint8, device=device)
+    torch.cuda.current_stream(device).synchronize()  # a kernel may still be using this memory
+    list(_READERS.map(upload, *zip(*_windows(spans, _PINNED_BYTES), strict=True)))
     return data
 
 
@@ -115,23 +117,23 @@ def write_bytes(folder: Path, spans: Sequence[Span], data: Tensor) -> list[Writt
                 for window, parts in _windows(spans, _CHUNK)
                 for start, part in parts
             ]
-        lane, windows, written = _lane(data.device), list(_windows(spans, _PINNED_BYTES)), list[Written]()
-        with lane.copying():
-            for number in range(len(windows) + 1):  # one window ahead of the writes
-                if number < len(windows):
-                    (window, _), (buffer, _, copied) = windows[number], lane.buffers[number % 2]
-                    buffer[: window.stop - window.start].copy_(data[window], non_blocking=True)
-                    copied.record()
-                if number:
-                    _, view, copied = lane.buffers[1 - number % 2]
-                    copied.synchronize()
-                    written += (files.write(part, view[start:]) for start, part in windows[number - 1][1])
+        lane, written = _lane(data.device), list[Written]()
+        torch.cuda.current_stream(data.device).synchronize()
+        for window, parts in _windows(spans, _PINNED_BYTES):
+            lane.copy(data[window], lane.buffer[: window.stop - window.start])
+            written += (files.write(part, lane.view[start:]) for start, part in parts)
         return written
 
 
-def _windows(spans: Sequence[Span], size: int) -> Iterator[tuple[slice, list[tuple[int, Span]]]]:
-    """The spans' bytes, end to end, cut into windows: each one's range, and its parts with their starts in it."""
-    parts: list[tuple[int, Span]] = []
+def _read_parts(folder: Path, parts: _Parts, into: memoryview) -> None:
+    with _OpenFiles(folder, "rb") as files:
+        for start, part in parts:
+            files.read(part, into[start:])
+
+
+def _windows(spans: Sequence[Span], size: int) -> Iterator[tuple[slice, _Parts]]:
+    """The spans' bytes, end to end, cut into windows: each one's range, and its parts."""
+    parts: _Parts = []
     begin = filled = 0
     for file, offset, length in spans:
         while length:
@@ -153,20 +155,17 @@ def _checksum(chunks: Iterable[memoryview]) -> int:
 
 
 class _Lane:
-    """One thread's stream and pinned buffers, so that its copies overlap the others' and the arithmetic."""
+    """One thread's stream and pinned buffer, so that its copies overlap the others' and the arithmetic."""
 
     def __init__(self, device: torch.device) -> None:
-        self._stream = torch.cuda.Stream(device)
-        pinned = (torch.empty(_PINNED_BYTES, dtype=torch.uint8, device="cpu", pin_memory=True) for _ in range(2))
-        self.buffers = [(buffer, buffer.numpy().data, torch.cuda.Event()) for buffer in pinned]
+        self._stream = torch.Stream(device)
+        self.buffer = torch.empty(_PINNED_BYTES, dtype=torch.uint8, device="cpu", pin_memory=True)
+        self.view = self.buffer.numpy().data
 
-    def copying(self) -> ExitStack:
-        # The memory came from the computing stream, which may not be done with it.
-        self._stream.wait_stream(torch.cuda.current_stream(self._stream.device))
-        stack = ExitStack()
-        stack.enter_context(torch.cuda.stream(self._stream))
-        stack.callback(self._stream.synchronize)
-        return stack
+    def copy(self, source: Tensor, target: Tensor) -> None:
+        """Waits for the copy, which takes a twentieth of the time that its file does."""
+        with self._stream:
+            target.copy_(source)
 
 
 _LANES = threading.local()

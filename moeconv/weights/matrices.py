@@ -19,6 +19,7 @@ from moeconv.storage.tensors import TORCH_DTYPES, read_stack, rows_of
 # Places in the output, and the tensor whose bytes fill them in order.
 Piece = tuple[list[TensorInfo], Tensor]
 Placed = Mapping[str, TensorInfo]
+_WORTH_A_READ = 8 * 2**20
 
 
 def load_matrices(
@@ -37,6 +38,24 @@ def load_matrices(
         scales = _retype(read("block_scales"), SCALE_DTYPES[coding.scale_type]).view(coding.scales_shape(shape))
     codes = read("codes").view(CODE_DTYPES[coding.element_type]).view(coding.codes_shape(shape))
     return QuantizedTensor(first.format, codes, scales, load_scalars(folder, weights, "global_scale", device, chosen))
+
+
+def load_interleaved(
+    folder: Path, stacks: Mapping[str, Sequence[StoredWeight]], device: torch.device
+) -> dict[str, Tensor] | None:
+    """Small, plain 2-D weights, in a few large reads: expert by expert, as files hold them. None for any others."""
+    if any(weights[0].format for weights in stacks.values()):
+        return None
+    first = {name: weights[0].parts["values"] for name, weights in stacks.items()}
+    (_, size), *unlike = {(tensor.dtype, tensor.nbytes) for tensor in first.values()}
+    if unlike or size > _WORTH_A_READ:
+        return None
+    order = sorted(stacks, key=lambda name: first[name].offset)
+    tensors = [
+        weight.parts["values"] for expert in zip(*map(stacks.__getitem__, order), strict=True) for weight in expert
+    ]
+    values = read_stack(folder, tensors, device).view(len(tensors) // len(order), len(order), -1)
+    return {name: values[:, at].unflatten(1, first[name].shape) for at, name in enumerate(order)}
 
 
 def load_scalars(

@@ -18,7 +18,15 @@ from moeconv.numerics.formats import Format
 from moeconv.numerics.tensor import Matrices
 from moeconv.storage.header import FLOAT_DTYPES, TensorInfo
 from moeconv.storage.shards import Bundle
-from moeconv.weights.matrices import Piece, Placed, load_matrices, load_scalars, matrix_pieces, scalar_pieces
+from moeconv.weights.matrices import (
+    Piece,
+    Placed,
+    load_interleaved,
+    load_matrices,
+    load_scalars,
+    matrix_pieces,
+    scalar_pieces,
+)
 
 
 @dataclass(frozen=True)
@@ -85,9 +93,10 @@ class StoredMlps:
         rows = chosen if self.mlps.fused else None
         stacks: dict[str, Any] = {"gate": None}
         scales = {}
-        for name in self.stacks:
-            weights = self.of(name, chosen)
-            stack = load_matrices(folder, weights, device, rows)
+        stored = {name: self.of(name, chosen) for name in self.stacks}
+        together = None if self.mlps.fused else load_interleaved(folder, stored, device)
+        for name, weights in stored.items():
+            stack = together[name] if together else load_matrices(folder, weights, device, rows)
             stacks[name] = fusing.transpose(stack) if self.mlps.transposed else stack
             scales[name] = load_scalars(folder, weights, "input_scale", device, rows)
         if self.mlps.fused and self.activation.gated:

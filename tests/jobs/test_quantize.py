@@ -120,6 +120,13 @@ def test_other_source_dtypes(dtype, tmp_path):
     assert output["lm_head.weight"].dtype == dtype
 
 
+@pytest.mark.parametrize("widened", [f"{name}_proj" for name in ("gate", "down")])
+def test_projections_in_different_dtypes(qwen, converted, widened, tmp_path):
+    source = edited(qwen, tmp_path / "in", lambda all: all.update({n: all[n].float() for n in all if widened in n}))
+    moeconv.quantize(source, tmp_path / "out", format="nvfp4", device="cpu")
+    assert_same_tensors(load(tmp_path / "out"), load(converted("nvfp4")))
+
+
 def test_side_files_travel_and_stale_ones_do_not(qwen, tmp_path):
     source = shutil.copytree(qwen, tmp_path / "my modèl")
     wanted = [
