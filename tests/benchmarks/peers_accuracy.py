@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
+from transformers import GraniteMoeForCausalLM
 
 from moeconv.inference.texts import load_tokenizer, token_rows
 from moeconv.numerics.feedback import _nearest
@@ -50,6 +50,13 @@ class LinearExperts(torch.nn.ModuleList):
         return output
 
 
+class Headless(GraniteMoeForCausalLM):
+    """Calibration needs no logits, and llm-compressor cannot trace the code that makes them."""
+
+    def forward(self, input_ids, **_):
+        return self.model(input_ids=input_ids, use_cache=False).last_hidden_state
+
+
 def round_to_fp4(_, values, amax, global_amax=None, quantize_scales=True, largest_scale=448.0, *__):
     """Stands in for the one GPU kernel that ModelOpt's searches call."""
     scales = amax.float().reshape(-1, 1) / 6
@@ -66,7 +73,7 @@ def by_modelopt(model, rows, setting):
 
     config = copy.deepcopy(getattr(mtq, MODELOPT[setting]))
     config["quant_cfg"] += [{"quantizer_name": name, "enable": False} for name in ("*input_quantizer", "*self_attn*")]
-    mtq.quantize(model, config, lambda model: [model(batch, use_cache=False) for batch in rows.split(8)])
+    mtq.quantize(model, config, lambda model: [model(batch) for batch in rows.split(8)])
     return lambda linear: linear.weight_quantizer(linear.weight)
 
 
@@ -94,7 +101,7 @@ def by_llm_compressor(model, rows, setting):
 @torch.no_grad()
 def main(source, text, output, setting):
     source, output = open_model(source), Path(output)
-    model = AutoModelForCausalLM.from_pretrained(source.folder, dtype=torch.float32)
+    model = Headless.from_pretrained(source.folder, dtype=torch.float32)
     model.lm_head = torch.nn.Identity()
     blocks = [layer.block_sparse_moe for layer in model.model.layers]
     for block in blocks:
