@@ -68,7 +68,7 @@ class Format:
     coding: Coding
     activations: Literal["dynamic", "static", "unquantized"]
     error_bound: float  # the worst relative L2 error that sound rounding can give one run of weights
-    max_kl: float  # where `eval` fails by default: about twice what sound rounding gave a small, sensitive model
+    max_kl: float  # where `eval` fails by default: several times what sound rounding gave on ordinary text
     spellings: tuple[Any, ...] = field(compare=False, repr=False)  # for `moeconv.dialects`; the default first
     vectors: tuple[Any, ...] = field(default=(), compare=False, repr=False)
     search: Search | None = None
