@@ -1,5 +1,6 @@
 """Evaluates a quantized model against its source. It can fail."""
 
+import gc
 import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -90,6 +91,7 @@ def evaluate(
         if server and which is subject:
             return server_model(server, served_model or str(model), tokenizer)
         progress.notice(f"Putting the task to {which.checkpoint.files.label}.")
+        gc.collect()  # the last runner holds a model's weights, and its hooks refer back to it
         return HarnessModel(runner(which, resident=True)[0], tokenizer, progress)
 
     harness = Tasks(specs) if specs else None

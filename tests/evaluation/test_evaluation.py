@@ -1,6 +1,7 @@
 import json
 import shutil
 import threading
+import weakref
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
@@ -12,7 +13,7 @@ from moeconv import MoeconvError
 from moeconv.cli import main
 from moeconv.evaluation import hypothesis
 from moeconv.evaluation.on_tasks import TaskSpec
-from moeconv.evaluation.serving import rounded_inputs
+from moeconv.evaluation.serving import rounded_inputs, serving_runner
 from moeconv.inference.texts import load_tokenizer, token_rows
 from moeconv.weights.model import open_model
 from tests.support.checkpoints import edited, read_json
@@ -151,6 +152,20 @@ def test_a_local_task(speaking, own, task, metric, tmp_path):
     assert (result.passed, result.test, result.samples, result.score) == (True, "paired", 60, result.reference)
     assert result.reference == 100 or metric == "exact_match"
     assert not moeconv.evaluate(edited(folder, tmp_path / "bad", exchange("gate_proj", "up_proj")), **given).passed
+
+
+def test_one_model_is_in_memory_at_a_time(speaking, task, monkeypatch):
+    alive, counts = weakref.WeakSet(), []
+
+    def counted(*arguments):
+        runner, activations = serving_runner(*arguments)
+        alive.add(runner)
+        counts.append(len(alive))
+        return runner, activations
+
+    monkeypatch.setattr("moeconv.jobs.evaluation.serving_runner", counted)
+    moeconv.evaluate(speaking("qwen3_moe"), source=speaking("qwen3_moe"), tasks=task("acc"), device="cpu")
+    assert counts == [1, 1]
 
 
 def test_lm_evals_own_task_on_local_data(speaking, tmp_path, monkeypatch):
