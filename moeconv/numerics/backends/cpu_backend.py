@@ -42,8 +42,9 @@ def amax(weights: Tensor) -> Tensor:
 def encode(
     weights: Tensor, coding: Coding, rounding: Rounding, global_scale: Tensor | None
 ) -> tuple[Tensor, Tensor | None]:
-    bits, columns = _bits(weights), weights.shape[2]
-    codes, scales = empty_outputs(_whole_runs(weights), coding)
+    padded = _whole_runs(weights)
+    bits = _bits(padded)
+    codes, scales = empty_outputs(padded, coding)
     code_bytes = as_bytes(codes).numpy()
     scale_bytes = np.empty((*bits.shape[:2], 0), np.uint8) if scales is None else as_bytes(scales).numpy()
     height, width = coding.block or (_SLICE_ROWS, bits.shape[2])
@@ -57,7 +58,7 @@ def encode(
         kernels.encode(bits[matrix, rows], height, width, kind, largest, outer[matrix], offsets, *outputs)
 
     _in_parallel(work, bits)
-    return codes[..., :columns].contiguous(), scales
+    return codes[..., : weights.shape[2]].contiguous(), scales
 
 
 def measure(weights: Tensor, quantized: QuantizedTensor) -> Deviation:
