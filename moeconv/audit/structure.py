@@ -31,10 +31,7 @@ def check_structure(model: Model, findings: Findings) -> None:
         _check_sizes(model, layer, findings)
     _check_completeness(model, findings)
     _check_drafts(model, findings)
-    declared = model.declaration.config if model.declaration else {}
-    quantizes_cache = any(declared.get(key) for key in ("kv_cache_scheme", "kv_cache_quant_algo"))
-    if quantizes_cache and not any(name.endswith(KV_CACHE_SCALES) for name in model.weights):
-        findings.add("kv-scales-missing", CONFIG, "It declares a quantized KV cache, and no tensor holds its scales.")
+    _check_kv_scales(model, findings)
     _check_routing_biases(model, findings)
     for check in (_check_modelopt_configs, _check_side_files):
         try:
@@ -114,6 +111,13 @@ def _check_drafts(model: Model, findings: Findings) -> None:
     most = (model.config.layers or 0) + model.config.draft_layers
     beyond = [layer.name for layer in drafts if "mtp" not in layer.name and layer.index >= most]
     findings.add("tensor-unexpected", beyond, f"The config declares {most} layers.")
+
+
+def _check_kv_scales(model: Model, findings: Findings) -> None:
+    declared = model.declaration.config if model.declaration else {}
+    quantizes_cache = any(declared.get(key) for key in ("kv_cache_scheme", "kv_cache_quant_algo"))
+    if quantizes_cache and not any(name.endswith(KV_CACHE_SCALES) for name in model.weights):
+        findings.add("kv-scales-missing", CONFIG, "It declares a quantized KV cache, and no tensor holds its scales.")
 
 
 def _check_routing_biases(model: Model, findings: Findings) -> None:
