@@ -33,6 +33,10 @@ validate = click.option(
     metavar="auto|kernel|weights",
     help="`kernel` refuses to go on without a fused kernel, and `weights` runs none. By default one runs if it can.",
 )
+include = click.option(
+    "--include", metavar="GLOB", multiple=True, help="Also take the files that match this. May be given again."
+)
+force = click.option("--force", is_flag=True, help="Push despite a failed evaluation, or over the base model.")
 private = click.option("--private", is_flag=True, help="Make a new repository private.")
 base_model = click.option("--base-model", metavar="HUB_ID", help="For the card, when the source was a folder.")
 max_memory = click.option("--max-memory", metavar="SIZE", help="By default 1.5GB on a CPU, and 8GB on a GPU.")

@@ -22,7 +22,7 @@ _CHARACTERS_PER_TOKEN = 12  # generously: more than this is not tokenized
 
 def load_tokenizer(model: Model, trust_remote_code: bool = False) -> Any:
     transformers, files = require_extra("transformers", "eval"), model.checkpoint.files
-    files.fetch(side_files(model.checkpoint)[0])
+    files.fetch(side_files(model.checkpoint).copied)
     try:
         if not any(name.startswith(("tokenizer", "vocab", "tiktoken")) for name in files.sizes):
             raise FileNotFoundError("it has no tokenizer files")

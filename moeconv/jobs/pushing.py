@@ -90,9 +90,10 @@ def push(
         report.serve if report else serve_commands({name: [] for name in sorted(loading)}, repo_id),
         report, read_evaluation(files),
     )  # fmt: skip
-    copied, outside = side_files(subject.checkpoint)
-    for name in outside:
-        progress.notice(f"{name} links out of the model's folder and is not pushed.")
+    beside = side_files(subject.checkpoint)
+    copied = beside.copied
+    for notice in beside.notices:
+        progress.notice(notice)
     source_card = files.read(CARD, 0, _MOST_CARD_BYTES).decode("utf-8-sig", "replace") if CARD in copied else ""
     card = model_card(source_card, facts)
 

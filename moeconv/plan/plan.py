@@ -9,7 +9,6 @@ from moeconv.dialects.dialect import Contents
 from moeconv.dialects.registry import DIALECTS, with_declaration
 from moeconv.dialects.skip_list import skip_list
 from moeconv.dialects.spelling import Spelling
-from moeconv.errors import listing
 from moeconv.plan.work import Copy, Work, writes
 from moeconv.storage.checkpoint import CONFIG, Checkpoint
 from moeconv.storage.output import json_bytes
@@ -74,12 +73,8 @@ def assemble(
     warnings: list[str],
     **rest: Any,
 ) -> Plan:
-    copied, outside = side_files(model.checkpoint)
-    warnings = [*model.notices(), *warnings]
-    if outside:
-        warnings.append(
-            f"{listing(outside)} links out of the model's folder and is not copied. Copy it if you trust it."
-        )
+    beside = side_files(model.checkpoint)
+    copied, warnings = beside.copied, [*model.notices(), *warnings, *beside.notices]
     shards = plan_shards(
         [bundle for work in works for bundle in work.bundles()],
         None if max_shard_size is None else parse_size(max_shard_size),

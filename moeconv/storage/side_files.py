@@ -1,8 +1,11 @@
 """Which files travel with the weights: the tokenizer, templates, processor configs, model code, licence."""
 
 import re
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import PurePosixPath
 
+from moeconv.errors import listing
 from moeconv.storage.checkpoint import CONFIG, Checkpoint
 from moeconv.storage.files import LFS_POINTER, refuse_lfs_pointer
 from moeconv.storage.output import EVALUATION, REPORT, REPORT_PAGE
@@ -32,8 +35,14 @@ def describes_weights(name: str) -> bool:
     return name in _STALE or bool(_WEIGHTS.search(name))
 
 
-def side_files(checkpoint: Checkpoint) -> tuple[list[str], list[str]]:
-    """The files to copy, and those left behind because they link out of the model's folder."""
+@dataclass(frozen=True)
+class SideFiles:
+    copied: list[str]
+    notices: list[str]  # what was left behind, and why
+
+
+def side_files(checkpoint: Checkpoint, include: str | Sequence[str] = ()) -> SideFiles:
+    """Choose the files that travel with the weights."""
     files = checkpoint.files
     paths = [PurePosixPath(name) for name in files.sizes]
     # A subfolder with weights is another copy of the model, such as `original/` or an earlier output.
@@ -51,4 +60,7 @@ def side_files(checkpoint: Checkpoint) -> tuple[list[str], list[str]]:
         if target.exists() and len(path.parts) == 1 and not path.name.endswith((".png", ".jpg", ".pdf")):
             refuse_lfs_pointer(files.read(str(path), 0, len(LFS_POINTER)), files.show(str(path)))
         wanted.append(str(path))
-    return wanted, outside
+    notices = []
+    if outside:
+        notices.append(f"{listing(outside)} links out of the model's folder and is left behind.")
+    return SideFiles(wanted, notices)
