@@ -18,6 +18,8 @@ from moeconv.units import show_size
 @click.option("--engine", metavar="vllm|sglang|trtllm", help="Verify for this engine alone.")
 @options.family
 @options.device
+@options.include
+@options.force
 @click.option("--dry-run", is_flag=True, help="Verify, and show the files and the card. Nothing changes on the Hub.")
 @options.as_json
 def push(as_json: bool, **given: Any) -> None:

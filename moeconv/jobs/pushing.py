@@ -1,5 +1,6 @@
 """Publishes a verified checkpoint to the Hub."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ from moeconv.storage.hub import is_hub_id, locate
 from moeconv.storage.output import EVALUATION, REPORT, json_bytes
 from moeconv.storage.side_files import CHOSEN_RECIPE, side_files
 from moeconv.storage.upload import Destination
-from moeconv.weights.model import open_model
+from moeconv.weights.model import Model, open_model
 
 CARD = "README.md"
 _MOST_CARD_BYTES = 2**20
@@ -37,6 +38,25 @@ class Publication:
         return asdict(self) | {"verification": self.verification.to_dict()}
 
 
+def check_before_converting(repo_id: str, source: Model, *, private: bool, base_model: str | None, force: bool) -> None:
+    """Refuse now what would stop the push after the conversion. This changes nothing on the Hub."""
+    destination, files = Destination(repo_id, private), source.checkpoint.files
+    _require_hub_id(base_model)
+    if not force:
+        _refuse_own_base(repo_id, [base_model, files.label if files.revision else None])
+    destination.prepare(create=False)
+
+
+def _require_hub_id(base_model: str | None) -> None:
+    if base_model and not is_hub_id(base_model):
+        raise MoeconvError(f"--base-model {base_model} is not a Hub id. Write it as owner/name.")
+
+
+def _refuse_own_base(repo_id: str, bases: list[str | None]) -> None:
+    if repo_id.lower() in [base.lower() for base in bases if base]:
+        raise MoeconvError(f"{repo_id} is this model's base model. Push to another repository, or pass --force.")
+
+
 @explained()
 def push(
     model: str | Path,
@@ -49,6 +69,8 @@ def push(
     engine: str | None = None,
     family: str | Path | None = None,
     device: str | None = None,
+    include: str | Sequence[str] = (),
+    force: bool = False,
     dry_run: bool = False,
     progress: Progress | None = None,
 ) -> Publication:
@@ -56,8 +78,7 @@ def push(
     destination, progress = Destination(repo_id, private, revision), progress or Progress()
     if not Path(model).expanduser().is_dir():
         raise MoeconvError(f"{model} is not a folder. Give the folder to push, then the repository's id.")
-    if base_model and not is_hub_id(base_model):
-        raise MoeconvError(f"--base-model {base_model} is not a Hub id. Write it as owner/name.")
+    _require_hub_id(base_model)
     try:
         destination.prepare(create=False)
     except MoeconvError as error:
@@ -81,6 +102,8 @@ def push(
     source_id = str(source) if source and is_hub_id(str(source)) and not Path(source).exists() else None
     if not (base_model := base_model or source_id or hub_source(report, subject.checkpoint.config)):
         progress.notice("The source's Hub id is not known, so the card has no base_model. Pass --base-model.")
+    if not force:
+        _refuse_own_base(repo_id, [base_model])
     report = report and without_local_paths(report, repo_id, base_model)
     loading = {cell.engine for cell in verification.compatibility if cell.loads} - {"transformers"}
     facts = CardFacts(
@@ -90,7 +113,7 @@ def push(
         report.serve if report else serve_commands({name: [] for name in sorted(loading)}, repo_id),
         report, read_evaluation(files),
     )  # fmt: skip
-    beside = side_files(subject.checkpoint)
+    beside = side_files(subject.checkpoint, include)
     copied = beside.copied
     for notice in beside.notices:
         progress.notice(notice)
