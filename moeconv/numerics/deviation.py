@@ -10,7 +10,10 @@ from moeconv.numerics.formats import Coding
 
 def run_length(coding: Coding) -> int:
     """Errors are bounded run by run along a row, so that one bad block among millions shows."""
-    return (coding.block[:1] == (1,) and coding.block[1]) or 32
+    height, width = coding.block or (0, 0)
+    if height == 1 and width > 0:
+        return width
+    return 32
 
 
 @dataclass(frozen=True)

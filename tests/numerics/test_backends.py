@@ -6,7 +6,15 @@ from hypothesis import strategies as st
 from moeconv.numerics.backends import load_backend
 from moeconv.numerics.formats import all_formats
 from moeconv.numerics.rounding import Rounding
-from tests.support.weights import assert_same_bytes, awkward, every_scheme, gaussian, quantized, raw
+from tests.support.weights import (
+    assert_same_bytes,
+    awkward,
+    every_readable_scheme,
+    every_scheme,
+    gaussian,
+    quantized,
+    raw,
+)
 
 COMPILED = ["cpu", "triton"]
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
@@ -14,7 +22,7 @@ VECTORS = [
     pytest.param(fmt, vector, backend, id=f"{fmt.name}-{index}-{backend}")
     for fmt in all_formats().values()
     for index, vector in enumerate(fmt.vectors)
-    for backend in (["torch"] if fmt.source_only else ["torch", *COMPILED])
+    for backend in (["torch", "cpu"] if fmt.source_only else ["torch", *COMPILED])
 ]
 
 
@@ -47,7 +55,7 @@ def test_bytes_equal_the_reference(fmt, rounding, dtype, backend):
     assert_same_bytes(actual, quantized(weights, fmt, rounding, "torch"))
 
 
-@every_scheme
+@every_readable_scheme
 @given(rows=st.integers(1, 200), blocks=st.integers(1, 9), exponent=st.integers(-40, 20), seed=st.integers(0, 99))
 def test_cpu_equals_the_reference_at_any_shape_and_size(fmt, rounding, rows, blocks, exponent, seed):
     columns = blocks * max(fmt.hidden_multiple, 15)
@@ -64,7 +72,7 @@ def test_views_of_a_fused_tensor(fmt, rounding, backend):
         assert_same_bytes(quantized(view, fmt, rounding, backend), expected)
 
 
-@every_scheme
+@every_readable_scheme
 def test_a_matrix_split_over_threads(fmt, rounding):
     weights = gaussian(1, 2200, 32)
     result = quantized(weights, fmt, rounding)
@@ -82,4 +90,15 @@ def test_measures_agree(fmt, rounding, backend):
     actual = load_backend(backend).measure(placed(weights, backend), result.map(lambda t: placed(t, backend)))
     expected = load_backend("torch").measure(weights, result)
     assert (expected.excess > 0).sum() >= 4
+    torch.testing.assert_close(vars(actual), vars(expected), rtol=1e-4, atol=1e-30)
+
+
+@every_readable_scheme
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_the_cpu_encodes_and_measures_every_readable_coding(fmt, rounding, dtype):
+    weights = awkward(dtype, columns=160 if fmt.hidden_multiple > 1 else 150)
+    result = quantized(weights, fmt, rounding)
+    assert_same_bytes(result, quantized(weights, fmt, rounding, "torch"))
+    result.codes.view(torch.uint8)[:, 3, :16] = 0x77
+    actual, expected = (load_backend(name).measure(weights, result) for name in ("cpu", "torch"))
     torch.testing.assert_close(vars(actual), vars(expected), rtol=1e-4, atol=1e-30)

@@ -4,23 +4,24 @@ import pytest
 import torch
 
 from moeconv.numerics.backends import load_backend
-from moeconv.numerics.formats import target_formats
+from moeconv.numerics.formats import all_formats, target_formats
 from moeconv.numerics.quantize import quantize_together
 from moeconv.numerics.rounding import Rounding
 
 FORMATS = target_formats()
 
 
-def _schemes():
+def _schemes(formats):
     seen = {}
-    for fmt in FORMATS.values():
+    for fmt in formats.values():
         for rounding in (Rounding(), Rounding.for_format(fmt), Rounding.for_format(fmt, power_of_two=True)):
             label = f"{fmt.name}-{rounding.name}{'-pow2' * rounding.power_of_two}"
             seen.setdefault((fmt.coding, rounding), pytest.param(fmt, rounding, id=label))
     return list(seen.values())
 
 
-every_scheme = pytest.mark.parametrize(("fmt", "rounding"), _schemes())
+every_scheme = pytest.mark.parametrize(("fmt", "rounding"), _schemes(FORMATS))
+every_readable_scheme = pytest.mark.parametrize(("fmt", "rounding"), _schemes(FORMATS | all_formats()))
 
 
 def gaussian(*shape, seed=0, scale=0.02, dtype=torch.bfloat16):
@@ -48,7 +49,7 @@ def awkward(dtype=torch.bfloat16, rows=136, columns=160):
 
 
 def quantized(weights, fmt, rounding=None, backend="cpu"):
-    fmt = FORMATS[fmt] if isinstance(fmt, str) else fmt
+    fmt = all_formats()[fmt] if isinstance(fmt, str) else fmt
     return quantize_together([weights], fmt, rounding or Rounding.for_format(fmt), load_backend(backend))[0]
 
 

@@ -47,7 +47,7 @@ def encode(
     codes, scales = empty_outputs(padded, coding)
     code_bytes = as_bytes(codes).numpy()
     scale_bytes = np.empty((*bits.shape[:2], 0), np.uint8) if scales is None else as_bytes(scales).numpy()
-    height, width = coding.block or (_SLICE_ROWS, bits.shape[2])
+    height, width = coding.block_of(_SLICE_ROWS, bits.shape[2])
     kind = kernels.POWER_OF_TWO_SCALE if rounding.power_of_two else _SCALE_KINDS[coding.scale_type]
     outer = np.ones(len(bits), np.float32) if global_scale is None else global_scale.numpy()
     offsets = np.array(rounding.search.offsets if rounding.search else (), np.int32)

@@ -35,7 +35,8 @@ def _encode(matrix: Tensor, coding: Coding, outer: Tensor | None) -> tuple[Tenso
     elif coding.scale_type == "e8m0":
         result = MXFP4QTensor.quantize(matrix, coding.block[1])
     elif coding.scale_type == "f32":
-        blocks = {-2: coding.block[0], -1: coding.block[1]}
+        height, width = coding.block_of(*matrix.shape)
+        blocks = {-2: height, -1: width}
         # Left to itself ModelOpt gives an all-zero block the scale 0, and NaN codes.
         scales = FP8QTensor.quantize(matrix, block_sizes=blocks)[1]
         scales = torch.where(scales == 0, 1.0, scales.clamp(min=MIN_FLOAT_SCALE))
