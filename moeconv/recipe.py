@@ -40,7 +40,7 @@ class Recipe:
     dialect: str | None = None
     engine: str | None = None
     rounding: str | None = None
-    power_of_two_scales: bool = False
+    power_of_two_scales: bool | None = None  # None leaves it to the planner
 
     def settings(self) -> dict[str, Any]:
         """What differs from the defaults, as a recipe file would spell it."""

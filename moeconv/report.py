@@ -59,6 +59,7 @@ class Coverage:
     generated_tokens: int
     headroom: float  # of the input scales, over the largest input
     expert_tokens: dict[str, list[int]]  # by module
+    text_digest: str | None = None  # the SHA-256 of the text's file; None for a data set
 
 
 @dataclass(frozen=True)

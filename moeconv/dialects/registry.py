@@ -23,6 +23,11 @@ class Declaration:
     config: Config
     spellings: list[Spelling]
 
+    @property
+    def power_of_two(self) -> bool:
+        """Whether the config promises that float32 block scales are powers of two."""
+        return self.config.get("scale_fmt") == "ue8m0"
+
 
 def read_declaration(checkpoint: Checkpoint) -> Declaration | None:
     """None for an unquantized checkpoint. Like vLLM and SGLang, this prefers `config.json` to ModelOpt's file."""

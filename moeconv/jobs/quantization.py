@@ -96,7 +96,9 @@ def quantize(
         choose_device(device, backend, int(os.environ.get("LOCAL_RANK", 0)) if shared else None),
         progress or Progress(),
     )
-    quantizer = choose_quantizer(where, backend, settings.rounding, settings.power_of_two_scales)
+    quantizer = choose_quantizer(where, backend, settings.rounding, False)
+    if backend == "modelopt" and settings.power_of_two_scales is None:
+        settings = replace(settings, power_of_two_scales=False)
     choice = packing_choice(kernel, arch, where) if packed else KernelChoice.parse(kernel, arch)
     gate = KernelGate(schema.choose(validate or "auto", VALIDATIONS, "The validation"), where, choice, progress)
 
@@ -106,6 +108,8 @@ def quantize(
         source = open_model(model, revision, family)
         plan = plan_quantization(source, settings, max_shard_size)
         _require_applicable(settings, plan)
+        if plan.power_of_two:
+            settings, quantizer = replace(settings, power_of_two_scales=True), replace(quantizer, power_of_two=True)
         main = all_formats()[plan.format]
         if kernel:  # one that was asked for by name is not silently replaced by none
             choice.fitting(main, source.activation, source.stored(source.routed[0][1]).has_biases)

@@ -70,7 +70,7 @@ def plan_conversion(model: Model, dialect: str | None, engine: str | None, max_s
             "`moeconv quantize` in the same format keeps the codes and estimates them."
         )
     works = with_copies(model.checkpoint, works, dropped)
-    power_of_two = bool(model.declaration and model.declaration.config.get("scale_fmt") == "ue8m0")
+    power_of_two = model.declaration is not None and model.declaration.power_of_two
     flags, serve_warnings = serve_flags(model, units, choice, engine)
     return assemble(
         model, works, declare(model, works, modules, power_of_two), max_shard_size, warnings + serve_warnings,

@@ -51,7 +51,7 @@ def packed_plan(plan: Plan, choice: KernelChoice, max_shard_size: int | str | No
         UNPACK_RECORD: json_bytes(unpack_record(layers, model.family, plan.configs)),
     }
     packed_only = assemble(model, works, configs, max_shard_size, [], format=plan.format, dialect="packed")
-    return replace(packed_only, warnings=plan.warnings)
+    return replace(packed_only, warnings=plan.warnings, power_of_two=plan.power_of_two)
 
 
 def plan_unpacking(packed: PackedModel, max_shard_size: int | str | None) -> Plan:

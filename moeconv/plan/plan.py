@@ -29,6 +29,7 @@ class Plan:
     format: str = "bf16"
     dialect: str | None = None
     serve_flags: dict[str, list[str]] = field(default_factory=dict)  # by engine that loads the output
+    power_of_two: bool = False  # whether float32 block scales are rounded up to powers of two
 
     @property
     def nbytes(self) -> int:

@@ -33,12 +33,24 @@ def plan_quantization(model: Model, recipe: Recipe, max_shard_size: int | str | 
         warnings.append(f"Quantized weights that the recipe gives no format are decoded to BF16: {names}.")
     dropped, dropped_warnings = kv_cache_scales(model)
     works = with_copies(model.checkpoint, works + decoded, dropped)
-    configs = declare(model, works, modules, recipe.power_of_two_scales)
+    power_of_two = _power_of_two(model, recipe, units)
+    configs = declare(model, works, modules, power_of_two)
     flags, serve_warnings = serve_flags(model, units, choice, recipe.engine)
     return assemble(
         model, works, configs, max_shard_size, warnings + dropped_warnings + serve_warnings,
-        format=main.format_name, dialect=choice.dialect, serve_flags=flags,
+        format=main.format_name, dialect=choice.dialect, serve_flags=flags, power_of_two=power_of_two,
     )  # fmt: skip
+
+
+def _power_of_two(model: Model, recipe: Recipe, units: list[Unit]) -> bool:
+    """DeepGEMM rounds any other float32 block scales again at load, so powers of two are the default."""
+    if recipe.power_of_two_scales is not None:
+        return recipe.power_of_two_scales
+    affected = [unit for unit in units if unit.format and unit.format.coding.scale_type == "f32"]
+    if any(model.weights[unit.weights[0]].format == unit.format for unit in affected):
+        # Keeping the source's codes is exact, and changing their scales would be a second rounding of our own.
+        return model.declaration is not None and model.declaration.power_of_two
+    return bool(affected)
 
 
 def kv_cache_scales(model: Model) -> tuple[list[str], list[str]]:

@@ -73,8 +73,9 @@ def test_power_of_two_block_scales(converted):
     def powers(folder):
         return all((each.frexp().mantissa == 0.5).all() for name, each in load(folder).items() if name.endswith("_inv"))
 
-    assert powers(converted("fp8-block", power_of_two_scales=True)) and not powers(converted("fp8-block"))
-    assert declaration(converted("fp8-block", power_of_two_scales=True))["scale_fmt"] == "ue8m0"
+    default, without = converted("fp8-block"), converted("fp8-block", power_of_two_scales=False)
+    assert powers(default) and not powers(without)
+    assert declaration(default)["scale_fmt"] == "ue8m0" and "scale_fmt" not in declaration(without)
 
 
 def test_the_two_modelopt_configs_agree(converted):

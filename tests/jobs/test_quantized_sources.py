@@ -64,7 +64,7 @@ def test_convert_inverts_global_scales_back(converted, tmp_path):
         ("mxfp4", {}, "nvfp4", "exact"),
         ("mxfp4", {}, "mxfp8", "exact"),
         ("nvfp4a16", {"dialect": "compressed-tensors"}, "nvfp4", "exact"),
-        ("fp8-block", {}, "mxfp8", "rounded twice"),
+        ("fp8-block", {"power_of_two_scales": False}, "mxfp8", "rounded twice"),
         ("fp8", {}, "nvfp4", "rounded twice"),
         ("nvfp4", {}, "mxfp4", "rounded twice"),
     ],
