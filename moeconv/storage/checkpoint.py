@@ -14,6 +14,7 @@ from moeconv.storage.limits import MAX_TENSORS
 CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
 SINGLE_SHARD = "model.safetensors"
+ADAPTER_CONFIG = "adapter_config.json"
 _NUMBERED = re.compile(r"(.*-)(\d{1,6})(-of-(\d{1,6})\.safetensors)")
 
 
@@ -31,6 +32,7 @@ class Checkpoint:
 
 
 def open_checkpoint(files: Files) -> Checkpoint:
+    _refuse_adapter(files)
     if CONFIG not in files.sizes:
         raise Malformed(
             "file-missing", CONFIG, f"{files.label} has no {CONFIG}. Give the folder that holds a finished model."
@@ -68,6 +70,17 @@ def open_checkpoint(files: Files) -> Checkpoint:
             "Download or save the model again.",
         )
     return Checkpoint(files, config, shards, tensors, index)
+
+
+def _refuse_adapter(files: Files) -> None:
+    """transformers applies an adapter that lies beside the weights, so these alone are another model."""
+    at_top = [name for name in (*files.sizes, *files.unfollowed_links) if "/" not in name]
+    if found := [name for name in at_top if name.lower().startswith((ADAPTER_CONFIG, "adapter_model."))]:
+        raise MoeconvError(
+            f"{files.label} holds an adapter ({listing(found)}), and moeconv would read the model without it. "
+            "Merge it into its base model first, for example with PEFT's merge_and_unload(), "
+            "save the result in a new folder, and use that."
+        )
 
 
 def _read_index(files: Files) -> dict[str, str]:

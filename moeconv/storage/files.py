@@ -6,25 +6,25 @@ from pathlib import Path
 from typing import Any
 
 from moeconv.errors import Malformed
+from moeconv.storage.hub_cache import snapshot_name
 from moeconv.storage.limits import MAX_JSON_BYTES, MAX_JSON_DEPTH, MAX_JSON_VALUES
 
 LFS_POINTER = b"version https://git-lfs"
 
 
 class Files:
-    """A folder's regular files, less the hidden ones."""
+    """A folder's regular files, less the hidden ones. A linked folder is listed if it stays inside."""
 
     def __init__(self, folder: Path, label: str, revision: str | None = None) -> None:
         self.folder, self.label, self.revision = folder, label, revision
+        self.unfollowed_links: list[str] = []  # broken ones, and linked folders that are not listed
         self.sizes = self._list()
         self.cached_before = {name for name in self.sizes if (folder / name).exists()}
 
     @property
     def name(self) -> str:
         """The model's own name, without its owner or the folders above it."""
-        if self.folder.parent.name == "snapshots":
-            return self.folder.parent.parent.name.rpartition("--")[2]
-        return self.folder.name
+        return snapshot_name(self.folder) or self.folder.name
 
     def read(self, name: str, offset: int, count: int) -> bytes:
         with (self.folder / name).open("rb") as file:
@@ -51,13 +51,34 @@ class Files:
         return parse_json(self.read(name, 0, self.sizes[name]), self.show(name))
 
     def _list(self) -> dict[str, int]:
-        sizes = {}
-        for parent, folders, names in os.walk(self.folder):
-            folders[:] = [name for name in folders if not name.startswith((".", "__pycache__"))]
-            for path in (Path(parent, name) for name in names if not name.startswith(".")):
-                if path.is_file():
-                    sizes[path.relative_to(self.folder).as_posix()] = path.stat().st_size
+        sizes, links = self._walk(self.folder)
+        top, followed = self.folder.resolve(), set()
+        for link in links:
+            target = link.resolve()
+            is_inside = target.is_relative_to(top) and not any(map(_is_hidden, target.relative_to(top).parts))
+            if is_inside and target not in followed and not link.parent.resolve().is_relative_to(target):
+                followed.add(target)
+                # Links to folders are not followed any further from here, so no loop can form.
+                linked_sizes, unfollowed = self._walk(link)
+                sizes |= linked_sizes
+            else:
+                unfollowed = [link]
+            self.unfollowed_links += [f"{path.relative_to(self.folder).as_posix()}/" for path in unfollowed]
         return dict(sorted(sizes.items()))
+
+    def _walk(self, start: Path) -> tuple[dict[str, int], list[Path]]:
+        """The size of each file under `start`, and the links to folders, which it does not enter."""
+        sizes, links = {}, []
+        for parent, folders, names in os.walk(start):
+            folders[:] = sorted(name for name in folders if not _is_hidden(name))
+            links += [Path(parent, name) for name in folders if Path(parent, name).is_symlink()]
+            for path in (Path(parent, name) for name in names if not _is_hidden(name)):
+                name = path.relative_to(self.folder).as_posix()
+                if os.path.isfile(path):  # noqa: PTH113 (`Path.is_file` raises at a link into a closed folder)
+                    sizes[name] = path.stat().st_size
+                elif path.is_symlink():
+                    self.unfollowed_links.append(name)
+        return sizes, links
 
 
 class ReplacedFiles(Files):
@@ -76,6 +97,10 @@ class ReplacedFiles(Files):
 
     def fetch(self, names: list[str]) -> None:
         self._files.fetch([name for name in names if name not in self._configs])
+
+
+def _is_hidden(name: str) -> bool:
+    return name.startswith((".", "__pycache__"))
 
 
 def refuse_lfs_pointer(start: bytes, where: str) -> None:

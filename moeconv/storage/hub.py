@@ -1,16 +1,18 @@
 """Turns what the user typed, a folder or a Hub id, into `Files`."""
 
+import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 
-import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
-from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 
 from moeconv.errors import MoeconvError
+from moeconv.storage.checkpoint import ADAPTER_CONFIG, CONFIG
 from moeconv.storage.files import Files
+from moeconv.storage.hub_cache import remove_from_cache, snapshot_name
+from moeconv.storage.hub_requests import download, list_files, read_range
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _REMEDIES = {
@@ -27,20 +29,27 @@ def is_hub_id(text: str) -> bool:
 
 
 def locate(model: str | Path, revision: str | None = None) -> Files:
-    label, path = str(model), Path(model).expanduser()
+    label, path = str(model), Path(os.path.expanduser(model))  # noqa: PTH111 (pathlib raises at an unknown user)
     if path.is_dir():
         if revision:
             raise MoeconvError(f"{label} is a folder, so it has no revisions. Leave out --revision.")
         folder = path.resolve()
-        return Files(folder, label, folder.name if folder.parent.name == "snapshots" else None)
+        return Files(folder, label, folder.name if snapshot_name(folder) else None)
     if path.exists():
         raise MoeconvError(f"{label} is a file. Give the folder that holds the model and its config.json.")
     if not is_hub_id(label):
         raise MoeconvError(f"{label} is neither a folder nor a Hub id such as owner/name. Check the path.")
     with hub_errors_explained(label):
-        # This pins the revision. With no connection it falls back on the cache.
-        snapshot = Path(hub.hf_hub_download(label, "config.json", revision=revision)).parent
+        snapshot = _pinned_snapshot(label, revision)
     return HubFiles(snapshot, label, snapshot.name)
+
+
+def _pinned_snapshot(repo: str, revision: str | None) -> Path:
+    """Downloading a file pins the revision. With no connection it falls back on the cache."""
+    for name in (CONFIG, ADAPTER_CONFIG):  # an adapter is located, so that it is refused with its own remedy
+        with suppress(hub_errors.RemoteEntryNotFoundError):
+            return download(repo, name, revision).parent
+    raise MoeconvError(f"{repo} has no {CONFIG}. Give the repository that holds a finished model.")
 
 
 @contextmanager
@@ -60,50 +69,35 @@ class HubFiles(Files):
     """Reads headers by range request, so that planning downloads no weights."""
 
     def read(self, name: str, offset: int, count: int) -> bytes:
+        count = max(0, min(count, self.sizes[name] - offset))
+        if not count:
+            return b""
         if count == self.sizes[name] and not name.endswith(".safetensors"):
             self.fetch([name])
-        if (self.folder / name).exists() or not count:
-            return super().read(name, offset, count) if count else b""
-        url = hub.hf_hub_url(self.label, name, revision=self.revision)
-        headers = build_hf_headers() | {"Range": f"bytes={offset}-{offset + count - 1}"}
-        with (
-            hub_errors_explained(self.label),
-            hub.get_session().stream("GET", url, headers=headers, follow_redirects=True) as response,
-        ):
-            hf_raise_for_status(response)
-            # A mirror may ignore the range and start from the beginning.
-            start = 0 if response.status_code == 206 else offset
-            data = bytearray()
-            for chunk in response.iter_bytes():
-                data += chunk
-                if len(data) >= start + count:
-                    break
-            return bytes(data[start : start + count])
+        if (self.folder / name).exists():
+            return super().read(name, offset, count)
+        with hub_errors_explained(self.label):
+            return read_range(self.label, name, self.revision, offset, count)
 
     def fetch(self, names: list[str]) -> None:
         with hub_errors_explained(self.label):
             for name in names:
                 if not (self.folder / name).exists():
-                    hub.hf_hub_download(self.label, name, revision=self.revision)
+                    download(self.label, name, self.revision)
 
     def drop(self, name: str) -> None:
-        link = self.folder / name
-        blob = link.resolve()
-        link.unlink(missing_ok=True)
-        # Another revision in the cache may have the same file.
-        if not any(path.resolve() == blob for path in self.folder.parent.rglob(link.name)):
-            blob.unlink(missing_ok=True)
+        remove_from_cache(self.folder, name)
 
     def _list(self) -> dict[str, int]:
         try:
             with hub_errors_explained(self.label):
-                entries = list(hub.HfApi().list_repo_tree(self.label, recursive=True, revision=self.revision))
+                sizes = list_files(self.label, self.folder.name)
         except MoeconvError as error:
             cached = super()._list()
             if isinstance(error.__cause__, hub_errors.HfHubHTTPError) or len(cached) < 2:
                 raise
             return cached  # offline
-        paths = {PurePosixPath(entry.path): entry.size for entry in entries if isinstance(entry, hub.RepoFile)}
+        paths = {PurePosixPath(name): size for name, size in sizes.items()}
         return {
             str(path): size
             for path, size in sorted(paths.items())

@@ -8,3 +8,4 @@ MAX_TENSORS = 2_000_000
 MAX_DIMENSIONS = 8
 MAX_EXPERTS = 65_536
 MAX_LAYERS = 4_096
+MAX_SEARCHED_BYTES = 16 * 2**20  # of a card or a module, which is searched for the names of other files

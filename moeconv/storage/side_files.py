@@ -1,38 +1,37 @@
-"""Which files travel with the weights: the tokenizer, templates, processor configs, model code, licence."""
+"""Chooses the files that travel with the weights, and says which stay behind. docs/files.md gives the rule."""
 
-import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import PurePosixPath
 
 from moeconv.errors import listing
-from moeconv.storage.checkpoint import CONFIG, Checkpoint
-from moeconv.storage.files import LFS_POINTER, refuse_lfs_pointer
+from moeconv.storage import file_kinds as kinds
+from moeconv.storage.checkpoint import CONFIG, INDEX, Checkpoint
+from moeconv.storage.files import LFS_POINTER, Files, refuse_lfs_pointer
+from moeconv.storage.links import untrusted_links
+from moeconv.storage.needed_files import needed_files
 from moeconv.storage.output import EVALUATION, REPORT, REPORT_PAGE
 
 UNPACK_RECORD = "moeconv-unpack.json"
 RESCALING = "moeconv-rescaling.json"
 CHOSEN_RECIPE = "moeconv-recipe.toml"
-_WEIGHTS = re.compile(r"\.(safetensors|bin|pt|pth|ckpt|pkl|gguf|h5|msgpack|onnx|npz)(\.index\.json)?$", re.I)
+# Each command writes or uploads these itself where they apply, so nobody misses them.
+_REWRITTEN = {CONFIG, INDEX, "hf_quant_config.json", REPORT, REPORT_PAGE, EVALUATION, UNPACK_RECORD, CHOSEN_RECIPE}
 # These describe the source's weights, and would contradict the new ones.
 _STALE = {
-    CONFIG,
-    "hf_quant_config.json",
+    *_REWRITTEN,
     "quantization_config.json",
     "quantize_config.json",
     "recipe.yaml",
     "params.json",  # makes the engines look for Mistral's consolidated weights
-    REPORT,
-    REPORT_PAGE,
-    EVALUATION,
-    UNPACK_RECORD,
-    CHOSEN_RECIPE,
 }
+_MOST_NAMED = 20
 
 
 def describes_weights(name: str) -> bool:
     """Whether the file holds weights, or is true of one set of weights only."""
-    return name in _STALE or bool(_WEIGHTS.search(name))
+    return name in _STALE or bool(kinds.WEIGHTS.fullmatch(name))
 
 
 @dataclass(frozen=True)
@@ -42,25 +41,75 @@ class SideFiles:
 
 
 def side_files(checkpoint: Checkpoint, include: str | Sequence[str] = ()) -> SideFiles:
-    """Choose the files that travel with the weights."""
+    """Choose the files that the model needs, and those that match a glob of `include`."""
     files = checkpoint.files
-    paths = [PurePosixPath(name) for name in files.sizes]
-    # A subfolder with weights is another copy of the model, such as `original/` or an earlier output.
-    other_models = {path.parts[0] for path in paths if len(path.parts) > 1 and _WEIGHTS.search(path.name)}
-    # The Hub's cache links every file to a store beside the snapshot.
-    stores = {(files.folder / name).resolve().parent for name in (CONFIG, *checkpoint.shards)}
-    wanted, outside = [], []
-    for path in paths:
-        if describes_weights(str(path)) or path.parts[0] in other_models:
-            continue
-        target = (files.folder / path).resolve()
-        if not target.is_relative_to(files.folder) and target.parent not in stores:
-            outside.append(str(path))
-            continue
-        if target.exists() and len(path.parts) == 1 and not path.name.endswith((".png", ".jpg", ".pdf")):
-            refuse_lfs_pointer(files.read(str(path), 0, len(LFS_POINTER)), files.show(str(path)))
-        wanted.append(str(path))
+    globs = [include] if isinstance(include, str) else list(include)
+    names = files.sizes.keys() - set(checkpoint.shards)
+    links = (untrusted_links(checkpoint) & names) - _REWRITTEN
+    candidates = {name for name in names - links if not _contradicts_new_weights(name)}
+    needed = needed_files(checkpoint, candidates) | (candidates & {RESCALING})
+
+    matches = {glob: {name for name in files.sizes if _matches(name, glob)} for glob in globs}
+    asked_for = set().union(*matches.values()) - needed - links
+    contradicting = asked_for - candidates
+    spelled_out = {glob.removeprefix("./") for glob in globs}
+    secrets = {name for name in asked_for - spelled_out if kinds.is_secret(name)}
+    included = asked_for - contradicting - secrets
+    copied = needed | included
+    _refuse_lfs_pointers(files, copied)
+
     notices = []
-    if outside:
-        notices.append(f"{listing(outside)} links out of the model's folder and is left behind.")
-    return SideFiles(wanted, notices)
+    if unfollowed := links | set(files.unfollowed_links):
+        notices.append(
+            f"Left behind, as links that lead out of the model's folder or to nothing that may be copied: "
+            f"{_named(unfollowed)}. Put the files themselves in the folder if the model needs them."
+        )
+    if left := names - copied - links - contradicting - secrets - _REWRITTEN:
+        notices.append(
+            f"Left behind, as no part of the model: {_named(_collapsed(left, copied))}. Pass --include GLOB for more."
+        )
+    if unmatched := [glob for glob in matches if not matches[glob]]:
+        notices.append(f"--include {_named(unmatched)} matches no file in {files.label}.")
+    if contradicting:
+        notices.append(f"--include does not copy {_named(contradicting)}, which would contradict the new weights.")
+    if secrets:
+        notices.append(f"--include does not copy what may be a secret, unless given its exact path: {_named(secrets)}.")
+    if weights := [name for name in included if kinds.WEIGHTS.fullmatch(name)]:
+        notices.append(
+            f"--include copies {_named(weights)} unchanged: these weights are neither converted nor checked."
+        )
+    return SideFiles(sorted(copied), notices)
+
+
+def _contradicts_new_weights(name: str) -> bool:
+    return "/" not in name and (name.lower() in _STALE or bool(kinds.MAIN_WEIGHTS.fullmatch(name)))
+
+
+def _matches(name: str, glob: str) -> bool:
+    """As in the Hub's own patterns, `*` also matches a slash. A folder stands for all that is in it."""
+    glob = glob.removeprefix("./").rstrip("/")
+    patterns = (glob, f"{glob}/*", glob.replace("**/", ""))
+    return name == glob or any(fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def _refuse_lfs_pointers(files: Files, names: set[str]) -> None:
+    for name in sorted(names):
+        is_optional = kinds.PICTURE.fullmatch(name) or name.endswith(".pdf")
+        if not is_optional and (files.folder / name).exists():
+            refuse_lfs_pointer(files.read(name, 0, len(LFS_POINTER)), files.show(name))
+
+
+def _collapsed(left: set[str], copied: set[str]) -> set[str]:
+    """Put in each file's place the highest folder of which nothing is copied."""
+    used = {folder for name in copied for folder in PurePosixPath(name).parents}
+    entries = set()
+    for name in left:
+        unused = [folder for folder in PurePosixPath(name).parents[:-1] if folder not in used]
+        entries.add(f"{unused[-1]}/" if unused else name)
+    return entries
+
+
+def _named(names: Iterable[str]) -> str:
+    """Folders come first, so that a hundred logs do not hide a sub-model. An odd name cannot break the line."""
+    ordered = sorted(names, key=lambda name: (not name.endswith("/"), name))
+    return listing((name if name.isprintable() else ascii(name) for name in ordered), _MOST_NAMED)

@@ -149,6 +149,7 @@ def test_side_files_travel_and_stale_ones_do_not(qwen, tmp_path):
     assert {str(path.relative_to(output)) for path in output.rglob("*") if path.is_file()} == {*wanted, *ours}
     assert all((output / name).read_text() == name for name in wanted)
     assert "link.txt" in report.warnings[0]
+    assert "original/, consolidated.safetensors, params.json, pytorch_model.bin" in report.warnings[1]
     assert report.serve["vllm"] == f"vllm serve '{output}'"
 
 
