@@ -1,16 +1,13 @@
 """The model card: what was done and measured, above the source's own card."""
 
-import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
-
-import yaml
 
 from moeconv.evaluation_report import Evaluation
+from moeconv.numerics.formats import all_formats
+from moeconv.publishing.card_file import Card, Setting
 from moeconv.report import Check, Report, Support, compatibility_rows
 
-_START, _END = "<!-- moeconv card -->", "<!-- end of moeconv card -->"
 # These speak of the source's weights, or of what the source derives from.
 _NOT_INHERITED = ("base_model", "base_model_relation", "model-index", "new_version")
 
@@ -29,29 +26,19 @@ class CardFacts:
     evaluation: Evaluation | None = None
 
 
-def model_card(source_card: str, facts: CardFacts) -> str:
-    metadata, text = _split(source_card)
-    metadata = {key: value for key, value in metadata.items() if key not in _NOT_INHERITED}
-    tags = metadata["tags"] if isinstance(metadata.get("tags"), list) else []
-    metadata["tags"] = list(dict.fromkeys([*map(str, tags), "moeconv", *facts.formats]))
-    if facts.base_model:
-        metadata |= {"base_model": facts.base_model, "base_model_relation": "quantized"}
-    ours = "\n\n".join(_sections(facts))
-    theirs = re.sub(f"{_START}.*?{_END}", "", text, flags=re.DOTALL).strip()
-    front = yaml.safe_dump(metadata, sort_keys=False, allow_unicode=True)
-    return f"---\n{front}---\n\n{_START}\n\n{ours}\n\n{'---' if theirs else ''}\n{_END}\n\n{theirs}\n"
+def inherited_card(source: Card, base_model: str | None, formats: list[str]) -> Card:
+    """All of the new card but moeconv's section."""
+    settings = {key: setting for key, setting in source.settings.items() if key not in _NOT_INHERITED}
+    if base_model:
+        settings["base_model"] = Setting.of("base_model", base_model)
+        settings["base_model_relation"] = Setting.of("base_model_relation", "quantized")
+    tags = [tag for tag in source.tags if tag not in all_formats()]
+    tags = list(dict.fromkeys([*tags, "moeconv", *formats]))
+    return Card(settings, tags, source.comments, above=source.above, below=source.below)
 
 
-def _split(card: str) -> tuple[dict[str, Any], str]:
-    if match := re.match(r"\s*---[ \t]*\r?\n(.*?)\n---[ \t]*\r?(\n|$)", card, re.DOTALL):
-        try:
-            # Aliases can make a small text an enormous value.
-            if not any(isinstance(event, yaml.AliasEvent) for event in yaml.parse(match[1])):
-                metadata = yaml.safe_load(match[1])
-                return metadata if isinstance(metadata, dict) else {}, card[match.end() :]
-        except (yaml.YAMLError, RecursionError, ValueError):
-            pass  # it stays in the card as text, licence included
-    return {}, card
+def card_section(facts: CardFacts) -> str:
+    return "\n\n".join(block for block in [*_sections(facts), "---"] if block)
 
 
 def _sections(facts: CardFacts) -> Iterable[str]:
@@ -63,7 +50,7 @@ def _sections(facts: CardFacts) -> Iterable[str]:
     yield f"{origin} in {_text(' and '.join(facts.formats) or 'bf16')}, {_text(facts.dialect or 'no')} dialect."
     if report:
         revision = f", from revision {_text(report.source.revision)}" if report.source.revision else ""
-        yield f"Made with moeconv {_text(report.versions.get('moeconv', ''))}{revision}:"
+        yield f"Made with moeconv {_text(report.versions.get('moeconv', ''))}{revision} (local paths are shortened):"
         yield _code([report.command])
     if facts.serve:
         yield "## Serve"
@@ -90,9 +77,13 @@ def _sections(facts: CardFacts) -> Iterable[str]:
         yield _table([("Format", "Mean over experts", "Worst expert"), *figures])
         if report.input_scales:
             yield f"Input scales are {_text(report.input_scales)}."
-    if facts.evaluation:
-        yield "## Evaluation"
-        yield from (_table(rows) for rows in facts.evaluation.tables())
+    yield "## Evaluation"
+    if facts.evaluation is None or not facts.evaluation.tables():
+        yield "Not run: no evaluation is stored with these weights."
+        return
+    if not facts.evaluation.passed:
+        yield "**This model FAILED its evaluation.**"
+    yield from (_table(rows) for rows in facts.evaluation.tables())
 
 
 def _text(value: object) -> str:

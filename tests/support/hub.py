@@ -20,13 +20,16 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.branches, self.private, self.commits, self.blobs = {}, {}, {}, {}
+        self.history = {}  # by commit: its title and its parent
+        self.before = {}  # by route: a function to call once, before the next such request is answered
         self.faults = []  # (route, "drop" or a status, calls to let through first), each used once
         self.calls, self.sent = Counter(), Counter()
         threading.Thread(target=self.serve_forever, kwargs={"poll_interval": 0.01}, daemon=True).start()
 
-    def commit(self, repo, files, branch="main"):
+    def commit(self, repo, files, branch="main", title="Edit on the Hub"):
         sha = hashlib.sha1(str(len(self.commits)).encode()).hexdigest()
         self.commits[sha] = files
+        self.history[sha] = title, self.branches.get(repo, {}).get(branch)
         self.branches.setdefault(repo, {})[branch] = sha
         return sha
 
@@ -46,6 +49,7 @@ class Handler(BaseHTTPRequestHandler):
         ("POST", "/api/repos/create", "create"),
         ("POST", "/api/validate-yaml", "validate"),
         ("GET", rf"/api/models/{_REPO}/tree/(?P<revision>[^/]+)", "tree"),
+        ("GET", rf"/api/models/{_REPO}/commits/(?P<revision>[^/]+)", "log"),
         ("POST", rf"/api/models/{_REPO}/branch/(?P<name>.+)", "branch"),
         ("POST", rf"/api/models/{_REPO}/preupload/(?P<revision>.+)", "preupload"),
         ("POST", rf"/api/models/{_REPO}/commit/(?P<revision>.+)", "commit"),
@@ -65,6 +69,8 @@ class Handler(BaseHTTPRequestHandler):
         if route is None:
             return self.reply({}, 404)
         hub.calls[route] += 1
+        if route in hub.before:
+            hub.before.pop(route)()
         self.dropping = False
         for fault in [each for each in hub.faults if each[0] == route and hub.calls[route] > each[2]][:1]:
             if self.command != "HEAD":
@@ -106,7 +112,17 @@ class Handler(BaseHTTPRequestHandler):
         self.reply({"name": "owner", "type": "user", "orgs": []})
 
     def validate(self, hub):
+        if "license: bogus" in json.loads(self.body)["content"]:
+            return self.reply({"errors": [{"message": '"license" must be one of the known licences'}]}, 400)
         self.reply({})
+
+    def log(self, hub, repo, revision):
+        sha, entries = hub.branches[repo].get(revision, revision), []
+        while sha:
+            title, parent = hub.history[sha]
+            entries.append({"id": sha, "title": title, "message": "", "authors": [], "date": "2026-01-01T00:00:00Z"})
+            sha = parent
+        self.reply(entries)
 
     def create(self, hub):
         request = json.loads(self.body)
@@ -152,7 +168,10 @@ class Handler(BaseHTTPRequestHandler):
 
     def commit(self, hub, repo, revision):
         files = dict(hub.files(repo, revision))
-        for line in map(json.loads, self.body.splitlines()[1:]):
+        header, *lines = map(json.loads, self.body.splitlines())
+        if header["value"].get("parentCommit") not in (None, hub.branches[repo][revision]):
+            return self.reply({"error": "A commit has happened since"}, 412)
+        for line in lines:
             kind, value = line["key"], line["value"]
             if kind == "deletedFile":
                 del files[value["path"]]
@@ -160,7 +179,7 @@ class Handler(BaseHTTPRequestHandler):
                 files[value["path"]] = (
                     hub.blobs[value["oid"]] if kind == "lfsFile" else base64.b64decode(value["content"])
                 )
-        sha = hub.commit(repo, files, revision)
+        sha = hub.commit(repo, files, revision, header["value"]["summary"])
         self.reply({"commitOid": sha, "commitUrl": f"{hub.url}/{repo}/commit/{sha}"})
 
     def resolve(self, hub, repo, revision, name):

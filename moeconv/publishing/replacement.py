@@ -1,0 +1,50 @@
+"""Which of a repository's files a new model replaces."""
+
+import re
+from collections.abc import Collection
+
+from moeconv.errors import Malformed
+from moeconv.storage.checkpoint import INDEX
+from moeconv.storage.files import parse_json
+from moeconv.storage.limits import MAX_JSON_BYTES
+from moeconv.storage.output import EVALUATION, REPORT, REPORT_PAGE
+from moeconv.storage.side_files import CHOSEN_RECIPE, RESCALING, UNPACK_RECORD
+from moeconv.storage.upload import Contents
+
+_SHARD = re.compile(r"model(-\d+-of-\d+)?\.safetensors")
+# These are true of the old weights only, and would contradict the new ones.
+_DESCRIPTIONS = {
+    INDEX,
+    "hf_quant_config.json",
+    "quantization_config.json",
+    "quantize_config.json",
+    REPORT,
+    REPORT_PAGE,
+    EVALUATION,
+    CHOSEN_RECIPE,
+    RESCALING,
+    UNPACK_RECORD,
+}
+_LOADABLE = re.compile(r"[^/]*\.safetensors|pytorch_model[^/]*\.bin|params\.json")
+
+
+def replaced_files(contents: Contents, uploaded: Collection[str]) -> list[str]:
+    """The old model's shards and their descriptions, less those that are uploaded anew."""
+    old = _DESCRIPTIONS | _indexed_shards(contents)
+    return sorted(name for name in contents.sizes if (name in old or _SHARD.fullmatch(name)) and name not in uploaded)
+
+
+def rival_files(contents: Contents, changed: Collection[str]) -> list[str]:
+    """Files that stay, and that an engine might load in place of the new model."""
+    return sorted(name for name in contents.sizes if _LOADABLE.fullmatch(name) and name not in changed)
+
+
+def _indexed_shards(contents: Contents) -> set[str]:
+    if INDEX not in contents.sizes or contents.sizes[INDEX] > MAX_JSON_BYTES:
+        return set()
+    try:
+        weight_map = parse_json(contents.read(INDEX), INDEX).get("weight_map")
+    except Malformed:
+        return set()  # a damaged index names no shard, and the push replaces it
+    names = weight_map.values() if isinstance(weight_map, dict) else []
+    return {name for name in names if isinstance(name, str) and name.endswith(".safetensors")}
