@@ -18,8 +18,8 @@ T = TypeVar("T")
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _SNAPSHOT = re.compile(rf"(?:^|/)models--([^/]+)--([^/]+)/snapshots/{_COMMIT.pattern}/?$")
 _FILE_SUFFIX = re.compile(r"\.[a-z]{1,7}$", re.IGNORECASE)
-# A path that starts at the root, a home or a dot. The slashes of `a/b` and of a URL start none.
-_ANCHORED_PATH = re.compile(r"(?:file://|(?<![\w./*?<)\]-])(?:~[\w-]*|\.\.?)?)/[^\s/'\"`][^\s'\"`:,]*")
+# A path that starts at the root, a home or a dot. The slashes of `a/b`, of a URL and of base64 start none.
+_ANCHORED_PATH = re.compile(r"(?:file://|(?<![\w./+*?<)\]-])(?:~[\w-]*|\.\.?)?)/[^\s/'\"`][^\s'\"`:,]*")
 _OPTIONS_WITHOUT_PATHS = ("--include", "--revision")
 
 
@@ -85,7 +85,7 @@ def without_local_paths(value: T, paths: Mapping[str, str]) -> T:
     patterns = []
     for path in sorted(paths, key=len, reverse=True):
         if stem := path.rstrip("/"):
-            patterns.append((re.compile(rf"(?<![\w./-]){re.escape(stem)}(?![\w-])"), paths[path]))
+            patterns.append((re.compile(rf"(?<![\w./+-]){re.escape(stem)}(?![\w-])"), paths[path]))
 
     def shorten(item: Any) -> Any:
         if isinstance(item, str) and "/" in item:

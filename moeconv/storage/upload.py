@@ -142,7 +142,7 @@ class Destination:
             def commit() -> tuple[str, Changes]:
                 contents = self.contents()
                 final = changes(contents)
-                operations = [
+                operations: list[hub.CommitOperation] = [
                     *additions,
                     *(hub.CommitOperationAdd(name, data) for name, data in final.written.items()),
                     *(hub.CommitOperationDelete(name) for name in final.deleted),

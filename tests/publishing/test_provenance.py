@@ -1,9 +1,12 @@
 """The published command is the one that was run, less its local paths."""
 
+import base64
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
 
 from moeconv.publishing.provenance import hub_source, public_report, without_local_paths
 from moeconv.publishing.records import read_report
@@ -60,3 +63,10 @@ def test_paths_in_a_sentence():
     sentence = "runs/tuned/a.pt, PATH=/x/bin:/y/lib and file:///x/k.so; see https://example.org/a/b, and/or 1 / 2."
     expected = "tuned/a.pt, PATH=bin:lib and k.so; see https://example.org/a/b, and/or 1 / 2."
     assert without_local_paths(sentence, {"runs/tuned/": "tuned"}) == expected
+
+
+@given(st.binary())
+@example(base64.b64decode("eJz+/a/b+a/b+A==")[1:])
+def test_base64_in_a_record_is_no_path(data):
+    text = base64.b64encode(b"x" + data).decode()
+    assert without_local_paths(text, {"a/b": "b"}) == text
