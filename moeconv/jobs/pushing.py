@@ -30,6 +30,7 @@ from moeconv.report import Report
 from moeconv.storage.checkpoint import CONFIG, INDEX
 from moeconv.storage.files import Files
 from moeconv.storage.hub import is_hub_id, locate
+from moeconv.storage.links import untrusted_links
 from moeconv.storage.output import EVALUATION, REPORT, json_bytes
 from moeconv.storage.side_files import CHOSEN_RECIPE, RESCALING, side_files
 from moeconv.storage.upload import Changes, Contents, Destination
@@ -102,6 +103,10 @@ def push(
         raise _faulty(model, [f"{error.code}: {error}"]) from error
     beside = side_files(subject.checkpoint, include)
     uploads |= {name: _own_file(files, name) for name in [*subject.checkpoint.shards, *beside.copied]}
+    if secrets := sorted(untrusted_links(subject.checkpoint) & uploads.keys()):
+        raise MoeconvError(
+            f"{files.show(secrets[0])} links to a file that is not the model's, so nothing was pushed. Remove the link."
+        )
     uploads.pop(card_name(beside.copied), None)
     source_card = folder_card(files, beside.copied)
     report, evaluation = read_report(files), read_evaluation(files)

@@ -133,6 +133,13 @@ def test_a_link_out_of_the_folder_is_refused(hub, folder, tmp_path, name, cached
     assert not hub.branches
 
 
+def test_a_record_that_links_to_a_secret_in_the_folder_is_refused(hub, folder):
+    (folder / ".env").write_text("secret")
+    (folder / "moeconv-recipe.toml").symlink_to(".env")
+    with pytest.raises(MoeconvError, match="links to a file that is not the model's"):
+        moeconv.push(folder, REPO, force=True)
+
+
 def test_a_side_file_that_links_out_is_left_behind(hub, folder, tmp_path):
     (tmp_path / "outside").write_text("secret")
     for name in ("README.md", "tokenizer.json"):
