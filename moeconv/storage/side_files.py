@@ -29,11 +29,6 @@ _STALE = {
 _MOST_NAMED = 20
 
 
-def describes_weights(name: str) -> bool:
-    """Whether the file holds weights, or is true of one set of weights only."""
-    return name in _STALE or bool(kinds.WEIGHTS.fullmatch(name))
-
-
 @dataclass(frozen=True)
 class SideFiles:
     copied: list[str]
