@@ -11,6 +11,7 @@ from moeconv.dialects.spelling import ENGINES
 from moeconv.errors import MoeconvError, require_version
 from moeconv.numerics.formats import Format, all_formats, target_formats
 from moeconv.numerics.rounding import ROUNDINGS
+from moeconv.paths import typed_path
 from moeconv.resources import data_files
 
 RECIPE_VERSION = 1
@@ -70,7 +71,7 @@ def load_recipe(recipe: str | Path | None, **flags: Any) -> Recipe:
     """A preset or a file, with the flags that are set laid over it."""
     if recipe is None:
         base = Recipe()
-    elif (path := Path(recipe).expanduser()).is_file() or path.suffix.lower() == ".toml" or len(path.parts) > 1:
+    elif (path := typed_path(recipe)).is_file() or path.suffix.lower() == ".toml" or len(path.parts) > 1:
         base = _read(path, str(recipe))
     else:
         base = presets()[schema.choose(str(recipe), presets(), "The recipe")]

@@ -63,6 +63,12 @@ class Coverage:
 
 
 @dataclass(frozen=True)
+class FileChecksum:
+    digest: str  # XXH3 of the XXH3 checksums of the file's parts
+    part_lengths: str  # little-endian 64-bit integers, compressed with zlib, in base64
+
+
+@dataclass(frozen=True)
 class Support:
     """One engine on one generation of GPU."""
 
@@ -113,6 +119,8 @@ class Report:
     compatibility: list[Support] = field(default_factory=list)  # dry runs only
     pushed: str | None = None  # the commit's URL; never stored, since it comes afterwards
     files: list[str] = field(default_factory=list)
+    checksums: dict[str, FileChecksum] = field(default_factory=dict)  # by file
+    faults: list[str] = field(default_factory=list)  # the source's own, which `verify` will find in the output too
 
     def to_dict(self) -> dict[str, Any]:
         return {"report_version": REPORT_VERSION, **asdict(self)}

@@ -17,6 +17,8 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
+EXTRAS = ("datasets", "lm_eval", "matplotlib", "modelopt", "tokenizers", "transformers", "triton")
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 
@@ -105,3 +107,16 @@ def whole_nvfp4(tmp_path_factory, speaking, texts):
     folder = tmp_path_factory.mktemp("whole-nvfp4")
     moeconv.quantize(speaking("qwen3_moe"), folder, recipe="qwen3-mxfp8", format="nvfp4", **options)
     return folder
+
+
+def pytest_addoption(parser):
+    parser.addoption("--without-extras", action="store_true", help="Skip the tests that import an absent extra.")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    report = yield
+    error = call.excinfo and (call.excinfo.value.__cause__ or call.excinfo.value)
+    if item.config.getoption("--without-extras") and isinstance(error, ModuleNotFoundError) and error.name in EXTRAS:
+        report.outcome, report.longrepr = "skipped", (str(item.path), 0, f"{error.name} is not installed")
+    return report

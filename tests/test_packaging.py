@@ -2,8 +2,12 @@ import os
 import shutil
 import subprocess
 import sys
+import tomllib
 import zipfile
 from pathlib import Path
+
+import pytest
+from packaging.requirements import Requirement
 
 import moeconv
 from tests.support.checkpoints import assert_same_tensors, load
@@ -39,3 +43,25 @@ def test_the_wheel_is_whole_and_runs_outside_the_checkout(qwen, converted, tmp_p
 
 def test_every_public_name_loads():
     assert all(getattr(moeconv, name) for name in moeconv.__all__)
+
+
+@pytest.mark.parametrize(
+    "pins",
+    [
+        {
+            "flashinfer-python": "0.7.6.post1",
+            "numba": "0.65.0",
+            "torch": "2.14.0",
+            "huggingface-hub": "2.0.0",
+            "transformers": "5.25.0",
+        },
+        {"flashinfer-python": "0.7.7", "numba": "0.65.1", "torch": "2.15.0", "transformers": "5.19.0"},
+    ],
+    ids=["vllm-0.35", "sglang-1.0"],
+)
+def test_our_requirements_admit_an_engines_pins(pins):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = project["optional-dependencies"]
+    requirements = map(Requirement, [*project["dependencies"], *extras["gpu"], *extras["eval"]])
+    ours = {requirement.name: requirement.specifier for requirement in requirements}
+    assert [name for name, version in pins.items() if version not in ours[name]] == []

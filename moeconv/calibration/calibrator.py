@@ -26,7 +26,7 @@ from moeconv.storage.output import json_bytes
 from moeconv.storage.side_files import RESCALING
 from moeconv.storage.tensors import CPU
 from moeconv.storage.transfer import Span, Written, read_bytes, write_bytes
-from moeconv.weights.rescaling import encode_steps, rescaling_record
+from moeconv.weights.rescaling import Rescaling, encode_steps
 
 HEADROOM = 2.0  # over the largest input that was seen
 _GROUP_BYTES = {"cpu": 32 * 2**20, "cuda": 256 * 2**20}  # second moments are kept for one group at a time
@@ -40,6 +40,7 @@ class Calibration:
     rows: Tensor
     rounding: str
     generated_samples: int = 0
+    text_digest: str | None = None
 
     def identity(self) -> tuple[object, ...]:
         return self.rows.tolist(), self.rounding, self.generated_samples
@@ -74,6 +75,8 @@ class Calibrator:
     def run(self) -> dict[str, list[tuple[int, Outcome]]]:
         """Returns the groups that are written, by module. The measured inputs go into the tasks."""
         self._model.checkpoint.files.fetch(self._model.checkpoint.shards)
+        if self._tasks.zeros:
+            self._tasks.zeros.check(self._model.checkpoint.shards)
         rows = torch.cat([self._calibration.rows, *([self._own_text()] if self._calibration.generated_samples else [])])
         self._resume()
         runner = Runner(self._model, self._tasks.device, self._experts, self._watch)
@@ -89,12 +92,20 @@ class Calibrator:
     def amend(self, report: Report) -> Report:
         given, tokens = self._calibration, self._all("coverage")
         coverage = Coverage(
-            given.text, given.rows.numel(), given.generated_samples * given.rows.shape[1], HEADROOM, tokens
+            given.text,
+            given.rows.numel(),
+            given.generated_samples * given.rows.shape[1],
+            HEADROOM,
+            tokens,
+            given.text_digest,
         )
         return replace(report, calibration=coverage, files=sorted({*report.files, *self.documents()}))
 
     def documents(self) -> dict[str, bytes]:
-        return {RESCALING: json_bytes(rescaling_record(steps))} if (steps := self._all("steps")) else {}
+        if not (steps := self._all("steps")):
+            return {}
+        earlier = Rescaling(self._model.checkpoint.files)
+        return {RESCALING: json_bytes(earlier.followed_by(steps, [mlps for _, mlps in self._model.routed]))}
 
     def _all(self, key: str) -> dict[str, Any]:
         return {module: value for layer in self._layers for module, value in layer[key].items()}
@@ -142,6 +153,7 @@ class Calibrator:
         self._restored, self._written = None, []
         self._layers.append({"amax": {}, "coverage": {}, "groups": {}, "steps": {}})
         output = forward()
+        self._model.checkpoint.files.stamps.require_unchanged(self._model.checkpoint.shards)
         if not output.isfinite().all():
             self._explain_overflow(index)
         stage, name = self._tasks.stage, f".stream-{index % 2}"  # two files, so that a kill leaves one whole
@@ -189,6 +201,7 @@ class Calibrator:
             for chosen in mlps.groups(_GROUP_BYTES[self._tasks.device.type])
         ]
         for group in groups:
+            self._tasks.require_decodable(group.source.projections, describing(work, group.chosen))
             for projection, stack in group.source.projections.items():
                 for at, matrix in enumerate(dense(stack)):
                     require_finite(matrix, describing(work, group.chosen)(projection, at))

@@ -60,8 +60,9 @@ def main() -> None:
 def run() -> None:
     """As a process of its own, which may tune itself as a library must not."""
     gc.set_threshold(200_000)  # importing torch makes millions of objects, and collecting among them takes seconds
-    for option, size in _MALLOC_OPTIONS.items():
-        ctypes.CDLL(None).mallopt(option, size)
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):  # macOS and musl have none
+        for option, size in _MALLOC_OPTIONS.items():
+            mallopt(option, size)
     try:
         main(prog_name="moeconv")
     finally:

@@ -36,7 +36,9 @@ validate = click.option(
 include = click.option(
     "--include", metavar="GLOB", multiple=True, help="Also take the files that match this. May be given again."
 )
-force = click.option("--force", is_flag=True, help="Push despite a failed evaluation, or over the base model.")
+force = click.option(
+    "--force", is_flag=True, help="Push despite a failed evaluation, over the base model, or over edits to the card."
+)
 private = click.option("--private", is_flag=True, help="Make a new repository private.")
 base_model = click.option("--base-model", metavar="HUB_ID", help="For the card, when the source was a folder.")
 max_memory = click.option("--max-memory", metavar="SIZE", help="By default 1.5GB on a CPU, and 8GB on a GPU.")
@@ -53,6 +55,7 @@ output = together(
         metavar="SIZE",
         help="Such as 200MB. By default a sixteenth of the output, from 150MB to 5GB.",
     ),
+    include,
     max_memory,
     click.option("--dry-run", is_flag=True, help="Show what would be written, from the headers alone."),
     as_json,

@@ -29,7 +29,9 @@ from moeconv.numerics.formats import target_formats
     "--target-bits", type=float, help="Keep the most sensitive layers wider, within these bits per expert weight."
 )
 @click.option(
-    "--power-of-two-scales/--no-power-of-two-scales", default=None, help="For fp8-block: scales that DeepGEMM keeps."
+    "--power-of-two-scales/--no-power-of-two-scales",
+    default=None,
+    help="For fp8-block: scales that DeepGEMM does not round again. They are the default.",
 )
 @options.output
 @click.option(
@@ -44,6 +46,7 @@ from moeconv.numerics.formats import target_formats
 @click.option("--push", metavar="REPO_ID", help="Then verify the result, and upload it to the Hub.")
 @options.private
 @options.base_model
+@options.force
 def quantize(as_json: bool, **given: Any) -> None:
     """Quantize MODEL, a folder or a Hub id."""
     run_job(moeconv.quantize, as_json, given | {"distributed": True})

@@ -53,7 +53,10 @@ def summarize(report: Report) -> None:
         (f"{check.name.capitalize()} check", f"{'passed' if check.ran else 'NOT RUN'}: {check.detail}")
         for check in report.checks
     ]
-    rows += [("Serve" if at == 0 else "", command) for at, command in enumerate(report.serve.values())]
+    if report.faults:
+        rows += [("FAULT in the source", fault) for fault in report.faults]
+    else:
+        rows += [("Serve" if at == 0 else "", command) for at, command in enumerate(report.serve.values())]
     if report.pushed:
         rows.append(("Pushed", report.pushed))
     say_table(rows, indent="  ")

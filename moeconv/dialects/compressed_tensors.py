@@ -1,17 +1,66 @@
 """The compressed-tensors library's format, which llm-compressor writes."""
 
 import re
+from typing import Any
 
-from moeconv.dialects.dialect import Config, Contents, Dialect, tables
+from moeconv.dialects.dialect import Config, Contents, Dialect, tables, unknown_keys
 from moeconv.dialects.spelling import Spelling
 
 _IDENTITY = ("num_bits", "strategy", "group_size", "block_structure")
+_GROUP_KEYS = ("format", "input_activations", "targets", "weights")
+_ARGUMENT_KEYS = (
+    *_IDENTITY,
+    "actorder",
+    "dynamic",
+    "observer",
+    "observer_kwargs",
+    "scale_dtype",
+    "symmetric",
+    "type",
+    "zp_dtype",
+)
+# A transform at any other location has to run at inference.
+_FOLDED_LOCATIONS = ("weight_input", "weight_output")
 
 
 class CompressedTensors(Dialect):
     name = "compressed-tensors"
     methods = ("compressed-tensors", "compressed_tensors")
     scalar_shape = (1,)
+    keys = (
+        "config_groups",
+        "format",
+        "global_compression_ratio",
+        "ignore",
+        "kv_cache_scheme",
+        "quantization_status",
+        "sparsity_config",
+        "transform_config",
+        "version",
+    )
+
+    def unknown_settings(self, config: Config) -> list[str]:
+        unknown = super().unknown_settings(config)
+        if self.is_rotated(config) and not _is_folded(config["transform_config"]):
+            unknown.append("transform_config")
+        sparsity = config.get("sparsity_config")
+        if sparsity and not (isinstance(sparsity, dict) and sparsity.get("format") == "dense"):
+            unknown.append("sparsity_config")
+        for group in tables(config.get("config_groups")):
+            unknown += unknown_keys(group, _GROUP_KEYS, "config_groups.*.")
+            for part in ("weights", "input_activations"):
+                if isinstance(group.get(part), dict):
+                    unknown += unknown_keys(group[part], _ARGUMENT_KEYS, f"config_groups.*.{part}.")
+            if isinstance(group.get("weights"), dict) and group["weights"].get("actorder") in (
+                True,
+                "group",
+                "dynamic",
+            ):
+                unknown.append("config_groups.*.weights.actorder")  # a block's columns are then not neighbours
+        return unknown
+
+    def is_rotated(self, config: Config) -> bool:
+        return config.get("transform_config") not in (None, {}, {"config_groups": {}})
 
     def declare(self, contents: Contents) -> Config:
         mixed = len(contents.modules) > 1
@@ -43,6 +92,18 @@ class CompressedTensors(Dialect):
                 if same_weights and static == (spelling.format.activations == "static"):
                     return True
         return False
+
+
+def _is_folded(transforms: Any) -> bool:
+    """Whether the stored weights hold every transform already, so that the model needs none at inference."""
+    schemes = tables(transforms.get("config_groups")) if isinstance(transforms, dict) else []
+    for scheme in schemes:
+        steps = scheme.get("apply")
+        if not isinstance(steps, list):
+            return False
+        if not all(isinstance(step, dict) and step.get("location") in _FOLDED_LOCATIONS for step in steps):
+            return False
+    return bool(schemes)
 
 
 def _arguments(particular: Config | None) -> Config | None:

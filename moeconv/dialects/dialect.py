@@ -25,6 +25,7 @@ class Dialect(ABC):
     methods: ClassVar[tuple[str, ...]]  # its values of `quant_method`
     scalar_shape: ClassVar[tuple[int, ...]] = ()
     mixes_formats: ClassVar[bool] = True
+    keys: ClassVar[tuple[str, ...]]  # of its config: those that moeconv reads, or knows not to change the model
 
     @abstractmethod
     def declare(self, contents: Contents) -> Config:
@@ -33,6 +34,14 @@ class Dialect(ABC):
     @abstractmethod
     def declares(self, config: Config, spelling: Spelling) -> bool:
         """Whether a `quantization_config`, from any tool, announces this spelling."""
+
+    def unknown_settings(self, config: Config) -> list[str]:
+        """The settings that may make the model compute something else than its decoded weights do."""
+        return unknown_keys(config, ("quant_method", *self.keys))
+
+    def is_rotated(self, config: Config) -> bool:
+        """Whether the stored weights are in another basis than those of the model that they came from."""
+        return False
 
     def extra_files(self, config: Config, contents: Contents) -> dict[str, Config]:
         return {}
@@ -47,3 +56,8 @@ class Dialect(ABC):
 def tables(value: Any) -> list[Config]:
     """The tables in an untrusted mapping of names to tables."""
     return [item for item in value.values() if isinstance(item, dict)] if isinstance(value, dict) else []
+
+
+def unknown_keys(table: Config, known: tuple[str, ...], prefix: str = "") -> list[str]:
+    """A key that is null, false or empty switches nothing on."""
+    return [prefix + key for key, value in table.items() if value and key not in known]

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from moeconv.dialects.dialect import Config, Contents, Dialect, tables
+from moeconv.dialects.dialect import Config, Contents, Dialect, tables, unknown_keys
 from moeconv.dialects.spelling import Spelling
 
 QUANT_FILE = "hf_quant_config.json"
@@ -11,6 +11,25 @@ QUANT_FILE = "hf_quant_config.json"
 class ModelOpt(Dialect):
     name = "modelopt"
     methods = ("modelopt", "modelopt_fp4", "modelopt_fp8", "modelopt_mxfp8", "modelopt_mixed")
+    keys = (
+        "config_groups",
+        "exclude_modules",
+        "group_size",
+        "ignore",
+        "kv_cache_quant_algo",
+        "kv_cache_scheme",
+        "producer",
+        "quant_algo",
+        "quant_library",
+        "quantized_layers",
+        "torch_dtype",
+    )
+
+    def unknown_settings(self, config: Config) -> list[str]:
+        unknown = super().unknown_settings(config)
+        for layer in tables(config.get("quantized_layers")):
+            unknown += unknown_keys(layer, self.keys, "quantized_layers.*.")
+        return unknown
 
     def declare(self, contents: Contents) -> Config:
         if len(contents.modules) == 1:

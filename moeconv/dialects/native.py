@@ -11,6 +11,23 @@ class Native(Dialect):
     name = "native"
     methods = ("fp8", "mxfp8", "mxfp4")
     mixes_formats = False
+    keys = (
+        *_EXPERT_METHODS,
+        "activation_scheme",
+        "dequantize",
+        "fmt",
+        "ignored_layers",
+        "kv_cache_scheme",
+        "modules_to_convert",
+        "modules_to_not_convert",
+        "scale_fmt",
+        "weight_block_size",
+    )
+
+    def unknown_settings(self, config: Config) -> list[str]:
+        # transformers writes this default into every FP8 config that it saves.
+        usual = {key: value for key, value in config.items() if (key, value) != ("expert_dtype", "fp8")}
+        return super().unknown_settings(usual)
 
     def declare(self, contents: Contents) -> Config:
         (spelling,) = contents.modules

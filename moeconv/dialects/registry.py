@@ -24,6 +24,10 @@ class Declaration:
     spellings: list[Spelling]
 
     @property
+    def is_rotated(self) -> bool:
+        return self.dialect.is_rotated(self.config)
+
+    @property
     def power_of_two(self) -> bool:
         """Whether the config promises that float32 block scales are powers of two."""
         return self.config.get("scale_fmt") == "ue8m0"

@@ -10,6 +10,7 @@ from moeconv import schema
 from moeconv.errors import MoeconvError, require_version
 from moeconv.experts import Activation, ActivationKind
 from moeconv.families.config import ModelConfig
+from moeconv.paths import typed_path
 from moeconv.routing import Routing
 
 FAMILY_FILE_VERSION = 1
@@ -108,7 +109,7 @@ STANDARD = Family("standard", norm_gain="unknown")
 
 
 def family_of(config: ModelConfig, family_file: Path | None = None) -> Family:
-    families = _from_file(family_file) if family_file else known_families()
+    families = _from_file(typed_path(family_file)) if family_file else known_families()
     for model_type in config.model_types:
         for family in families.values():
             if model_type.lower() in (name.lower() for name in (family.name, *family.aliases)):

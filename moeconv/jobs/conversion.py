@@ -1,5 +1,6 @@
 """The jobs that round nothing new."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from moeconv import schema
@@ -23,6 +24,7 @@ def convert(
     engine: str | None = None,
     revision: str | None = None,
     family: str | Path | None = None,
+    include: str | Sequence[str] = (),
     max_shard_size: int | str | None = None,
     max_memory: int | str | None = None,
     overwrite: bool = False,
@@ -36,10 +38,29 @@ def convert(
     engine = engine and schema.choose(engine, ENGINES, "The engine")
     plan = plan_conversion(open_model(model, revision, family), dialect, engine, max_shard_size)
     command = command_line(
-        "convert", model, dialect=dialect, engine=engine, revision=revision, family=family, output=output
+        "convert",
+        model,
+        dialect=dialect,
+        engine=engine,
+        revision=revision,
+        family=family,
+        include=include,
+        max_shard_size=max_shard_size,
+        output=output,
     )
     folder = output_folder(output, plan, str(plan.dialect))
-    return Job(plan, command, folder, overwrite, progress or Progress(), max_memory=max_memory).run(dry_run)
+    job = Job(
+        plan,
+        command,
+        folder,
+        overwrite,
+        progress or Progress(),
+        max_memory=max_memory,
+        include=include,
+        engine=engine,
+        moves_codes=True,
+    )
+    return job.run(dry_run)
 
 
 @explained()
@@ -50,6 +71,7 @@ def dequantize(
     revision: str | None = None,
     family: str | Path | None = None,
     device: str | None = None,
+    include: str | Sequence[str] = (),
     max_shard_size: int | str | None = None,
     max_memory: int | str | None = None,
     overwrite: bool = False,
@@ -58,6 +80,18 @@ def dequantize(
 ) -> Report:
     """Decode a quantized checkpoint to BF16, in its family's original layout."""
     plan = plan_dequantization(open_model(model, revision, family), max_shard_size)
-    command = command_line("dequantize", model, revision=revision, family=family, device=device, output=output)
+    command = command_line(
+        "dequantize",
+        model,
+        revision=revision,
+        family=family,
+        device=device,
+        include=include,
+        max_shard_size=max_shard_size,
+        output=output,
+    )
     folder = output_folder(output, plan, plan.format)
-    return Job(plan, command, folder, overwrite, progress or Progress(), choose_device(device), max_memory).run(dry_run)
+    job = Job(
+        plan, command, folder, overwrite, progress or Progress(), choose_device(device), max_memory, include=include
+    )
+    return job.run(dry_run)

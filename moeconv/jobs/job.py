@@ -2,7 +2,7 @@
 
 import shlex
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -11,20 +11,26 @@ from typing import Any
 import torch
 
 from moeconv.calibration.calibrator import Calibration, Calibrator
-from moeconv.errors import MoeconvError
+from moeconv.errors import MoeconvError, listing
 from moeconv.gate.kernel_gate import KernelGate
-from moeconv.jobs.reporting import finished_report, planned_compatibility, planned_report
+from moeconv.jobs.identity import Identity
+from moeconv.jobs.reporting import finished_report, planned_report
+from moeconv.jobs.soundness import Soundness
+from moeconv.paths import typed_path
 from moeconv.pipeline.budget import Budget
+from moeconv.pipeline.outcome import Outcome
 from moeconv.pipeline.quantizer import Quantizer
 from moeconv.pipeline.run import Run, create_shards
 from moeconv.pipeline.tasks import Tasks
 from moeconv.pipeline.team import Team
-from moeconv.plan.plan import Plan
+from moeconv.pipeline.zeros import ZeroCheck
+from moeconv.plan.plan import Plan, with_side_files
 from moeconv.plan.work import Experts
 from moeconv.progress import Progress
 from moeconv.publishing.records import read_report
 from moeconv.report import Report
 from moeconv.storage.checkpoint import CONFIG, INDEX
+from moeconv.storage.checksums import file_checksums, matches_checksum
 from moeconv.storage.files import Files
 from moeconv.storage.journal import Entry, Journal, read_journals
 from moeconv.storage.output import REPORT, Output, digest, json_bytes
@@ -32,6 +38,7 @@ from moeconv.storage.tensors import CPU
 from moeconv.version import __version__
 
 _FETCHED = "fetched shards"  # the journal's key
+_NEGATABLE = ("power_of_two_scales",)  # for these options, False is not the default
 
 
 @dataclass(frozen=True)
@@ -48,27 +55,36 @@ class Job:
     calibration: Calibration | None = None
     keep_source: bool = True
     team: Team = field(default_factory=Team)
+    include: str | Sequence[str] = ()
+    engine: str | None = None  # the one that must serve the output, if the user named one
+    moves_codes: bool = False  # no weights check sees them, so the output's values are verified
+    restores: bool = False  # `unpack` gives back whatever was packed, and does not judge it
+    before_writing: Callable[[], None] | None = None  # called once the output folder is known to be usable
 
     def run(self, dry_run: bool, **details: Any) -> Report:
-        plan, model = self.plan, self.plan.model
-        output, identity = Output(self.output, model.folder, self.overwrite), self._identity(details)
+        plan, model = with_side_files(self.plan, self.include), self.plan.model
+        files = model.checkpoint.files
+        output, identity = Output(self.output, files, self.overwrite), self._identity(details)
         report = replace(planned_report(plan, self.command, self.output), device=self.device.type, **details)
-        report = replace(report, fingerprint=digest(identity))
+        report = replace(
+            report, fingerprint=digest(identity.digests, plan.side_files, files.stamps.identity(plan.side_files))
+        )
         if not self.overwrite and not dry_run and (earlier := self._done_already(output, report)):
             return earlier
         output.check()
         budget = Budget.of(model, self.device, self.max_memory)
-        for warning in plan.warnings:
-            self.progress.notice(warning)
+        soundness, zeros = Soundness(plan, self.engine), ZeroCheck(model)
+        if not self.restores:
+            report = soundness.check_plan(report, with_table=dry_run)
+            zeros.check(model.checkpoint.shards)
+        report = self._warned(report, zeros.warnings, shown=[])
         for work in plan.works:
             if self.gate and isinstance(work, Experts) and work.needs_kernel:
                 self.gate.prepare((work.target.format, model.activation, model.stored(work.source.mlps).has_biases))
         if dry_run:
-            return replace(
-                report, dry_run=True, free_bytes=output.free_bytes(), compatibility=planned_compatibility(plan)
-            )
+            return replace(report, dry_run=True, free_bytes=output.free_bytes(), compatibility=soundness.compatibility)
 
-        tasks = Tasks(plan, output.stage, self.device, self.quantizer, self.gate)
+        tasks = Tasks(plan, output.stage, self.device, self.quantizer, self.gate, None if self.restores else zeros)
         if len(set(self.team.gather(report.fingerprint))) > 1:
             raise MoeconvError(
                 "The ranks differ in their source, options or version of moeconv. Launch them all alike."
@@ -77,23 +93,33 @@ class Job:
             if self.team.leads:
                 leading.enter_context(output.claimed(plan.nbytes))
                 output.check()
-                output.open_stage(identity, plan.nbytes)
+                output.open_stage(identity.changes_since, plan.nbytes)
+                if self.before_writing:
+                    self.before_writing()
                 create_shards(tasks)
             self.team.gather(None)
-            report, documents, fetched = self._fill(tasks, budget, identity, report)
-            self.team.gather(None)
+            filled = self._fill(tasks, budget, identity.digests, report)
+            late_warnings = [warning for warnings in self.team.gather(zeros.warnings) for warning in warnings]
+            shown, report = report.warnings, filled.report
             if self.team.leads:
-                self._publish(
-                    output, {**documents, INDEX: json_bytes(plan.shards.index()), REPORT: json_bytes(report.to_dict())}
-                )
-                for name in fetched:
-                    model.checkpoint.files.drop(name)
-        self.team.gather(None)
-        return report
+                if self.moves_codes:
+                    report = soundness.check_every_value(report, output.stage, budget, self.progress)
+                else:
+                    report = soundness.check_measurements(report, output.stage, filled.outcomes)
+                report = self._publish(plan, output, self._warned(report, late_warnings, shown), filled.documents)
+                for name in filled.fetched:
+                    files.drop(name)
+        return self.team.gather(report)[0]
 
-    def _fill(
-        self, tasks: Tasks, budget: Budget, identity: dict[str, str], report: Report
-    ) -> tuple[Report, dict[str, bytes], set[str]]:
+    def _warned(self, report: Report, more: list[str], shown: list[str]) -> Report:
+        """Add these warnings to the report, and show all of its warnings that have not been shown."""
+        warnings = list(dict.fromkeys([*report.warnings, *more]))
+        for warning in warnings:
+            if warning not in shown:
+                self.progress.notice(warning)
+        return replace(report, warnings=warnings)
+
+    def _fill(self, tasks: Tasks, budget: Budget, identity: dict[str, str], report: Report) -> "_Filled":
         checkpoint, earlier = self.plan.model.checkpoint, read_journals(tasks.stage)[1]
         fetched = {name for name in checkpoint.shards if name not in checkpoint.files.cached_before}
         fetched = (
@@ -106,36 +132,47 @@ class Job:
             if fetched:
                 journal.record(_FETCHED, Entry([], sorted(fetched)))
             calibrator = self.calibration and Calibrator(self.calibration, tasks, journal, earlier, self.progress)
-            layers = Run(tasks, budget, self.team, journal, earlier, self.progress, fetched).fill(
-                calibrator.run() if calibrator else {}
-            )
+            try:
+                layers, outcomes = Run(tasks, budget, self.team, journal, earlier, self.progress, fetched).fill(
+                    calibrator.run() if calibrator else {}
+                )
+            except MoeconvError:
+                # A source that was replaced fails in many ways, and the replacement is the one to name.
+                checkpoint.files.stamps.require_unchanged(checkpoint.shards)
+                raise
         report = finished_report(report, layers, self.gate)
-        return calibrator.amend(report) if calibrator else report, calibrator.documents() if calibrator else {}, fetched
+        if calibrator:
+            return _Filled(calibrator.amend(report), outcomes, calibrator.documents(), fetched)
+        return _Filled(report, outcomes, {}, fetched)
 
-    def _publish(self, output: Output, documents: dict[str, bytes]) -> None:
-        model = self.plan.model
-        model.checkpoint.files.fetch(self.plan.side_files)
-        for name in self.plan.side_files:
+    def _publish(self, plan: Plan, output: Output, report: Report, documents: dict[str, bytes]) -> Report:
+        checkpoint = plan.model.checkpoint
+        checkpoint.files.fetch(plan.side_files)
+        for name in plan.side_files:
             (output.stage / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(model.folder / name, output.stage / name)
-        for name, data in (self.plan.configs | documents).items():
+            shutil.copyfile(checkpoint.files.folder / name, output.stage / name)
+        checkpoint.files.stamps.require_unchanged([CONFIG, *checkpoint.shards, *plan.side_files])
+        for name, data in (plan.configs | documents | {INDEX: json_bytes(plan.shards.index())}).items():
             if name != CONFIG:
                 (output.stage / name).write_bytes(data)
-        output.publish(self.plan.configs[CONFIG])
 
-    def _identity(self, details: dict[str, Any]) -> dict[str, str]:
-        """All that decides the bytes and the checks, under the names by which a change is reported."""
-        files, plan = self.plan.model.checkpoint.files, self.plan
-        stamps = files.revision or [
-            (name, size, files.modified(name))
-            for name, size in files.sizes.items()
-            if name in (*plan.model.checkpoint.shards, *plan.side_files)
-        ]
-        return {
+        written = (part for entry in read_journals(output.stage)[1].values() for part in entry.written)
+        checksums = file_checksums(output.stage, set(report.files) - {CONFIG, REPORT}, written)
+        report = replace(report, checksums=checksums)
+        (output.stage / REPORT).write_bytes(json_bytes(report.to_dict()))
+        output.publish(plan.configs[CONFIG])
+        return report
+
+    def _identity(self, details: dict[str, Any]) -> Identity:
+        plan, checkpoint = self.plan, self.plan.model.checkpoint
+        recipe = details.get("recipe")
+        if recipe and not plan.power_of_two:  # saying no and leaving it out give the same bytes here
+            recipe = {key: value for key, value in recipe.items() if key != "power_of_two_scales"}
+        digests = {
             "version": __version__,
-            "source": digest(stamps, plan.model.checkpoint.config),
+            "source": digest(checkpoint.files.stamps.identity(checkpoint.shards), checkpoint.config),
             "recipe": digest(
-                details.get("recipe"),
+                recipe,
                 details.get("rounding"),
                 plan.model.family,
                 *plan.configs.values(),
@@ -144,35 +181,66 @@ class Job:
             "calibration": digest(self.calibration and self.calibration.identity()),
             "device or validation": digest(self.device.type, details.get("backend"), self.gate and self.gate.identity),
         }
+        return Identity(checkpoint, digests)
 
     def _done_already(self, output: Output, planned: Report) -> Report | None:
         """So that the same command can be run again whenever it was interrupted, even just as it ended."""
         if output.finished_report().get("fingerprint") != planned.fingerprint:
             return None
-        files = Files(self.output, str(self.output))
-        report = read_report(files)
-        sizes = {shard.name: shard.nbytes for shard in self.plan.shards.shards}
-        if report is None or not (sizes.items() <= files.sizes.items() and files.sizes.keys() >= set(report.files)):
+        report = read_report(Files(self.output, str(self.output)))
+        if report is None:
             return None
+        if damaged := self.team.gather(self._damaged_files(report, planned) if self.team.leads else [])[0]:
+            raise MoeconvError(
+                f"{self.output} holds this conversion, but {listing(damaged)} has changed since it was written. "
+                "Pass --overwrite to convert again, or choose another folder with -o."
+            )
         if self.team.leads:
             with output.claimed(0):
                 output.clear_stage()
             self.progress.notice(f"{self.output} holds this very conversion already. Pass --overwrite to do it again.")
         return report
 
+    def _damaged_files(self, report: Report, planned: Report) -> list[str]:
+        damaged = []
+        if (self.output / CONFIG).read_bytes() != self.plan.configs[CONFIG]:
+            damaged.append(CONFIG)
+        # The card is the user's to edit.
+        for name in sorted({*planned.files, *report.files} - {CONFIG, REPORT, "README.md"}):
+            checksum = report.checksums.get(name)
+            if checksum is None or not matches_checksum(self.output, name, checksum):
+                damaged.append(name)
+        return damaged
+
+
+@dataclass(frozen=True)
+class _Filled:
+    report: Report
+    outcomes: dict[str, list[Outcome]]  # by the module of an MLP or of a layer's experts
+    documents: dict[str, bytes]  # by file name
+    fetched: set[str]  # source shards to delete
+
 
 def command_line(name: str, model: object, **options: Any) -> str:
     """The command that does what these arguments do."""
     words = ["moeconv", name, str(model)]
     for key, value in options.items():
-        for each in value if isinstance(value, list) else [value]:
-            if each is not None and each is not False:
-                words += [f"--{key.replace('_', '-')}", *([] if each is True else [str(each)])]
+        flag = key.replace("_", "-")
+        if value is True:
+            words.append(f"--{flag}")
+        elif value is False:
+            if key in _NEGATABLE:
+                words.append(f"--no-{flag}")
+        elif isinstance(value, list | tuple):
+            for item in value:
+                words += [f"--{flag}", str(item)]
+        elif value is not None:
+            words += [f"--{flag}", str(value)]
     return shlex.join(words)
 
 
 def output_folder(output: str | Path | None, plan: Plan, suffix: str) -> Path:
-    return Path(output).expanduser() if output else Path(f"{plan.model.checkpoint.files.name}-{suffix}")
+    return typed_path(output) if output else Path(f"{plan.model.checkpoint.files.name}-{suffix}")
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Packs a checkpoint for a kernel, restores it, and loads a packed layer."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -33,6 +34,7 @@ def pack(
     family: str | Path | None = None,
     device: str | None = None,
     validate: str = "auto",
+    include: str | Sequence[str] = (),
     max_shard_size: int | str | None = None,
     max_memory: int | str | None = None,
     overwrite: bool = False,
@@ -45,10 +47,20 @@ def pack(
     gate = KernelGate(schema.choose(validate, VALIDATIONS, "The validation"), where, choice, progress)
     plan = plan_packing(open_model(model, revision, family), choice, max_shard_size)
     command = command_line(
-        "pack", model, kernel=kernel, arch=f"sm{choice.arch}", revision=revision, family=family, output=output
+        "pack",
+        model,
+        kernel=kernel,
+        arch=f"sm{choice.arch}",
+        revision=revision,
+        family=family,
+        device=device,
+        validate=None if validate == "auto" else validate,
+        include=include,
+        max_shard_size=max_shard_size,
+        output=output,
     )
     folder = output_folder(output, plan, f"{kernel}-sm{choice.arch}")
-    return Job(plan, command, folder, overwrite, progress, where, max_memory, gate=gate).run(dry_run)
+    return Job(plan, command, folder, overwrite, progress, where, max_memory, gate=gate, include=include).run(dry_run)
 
 
 @explained()
@@ -58,6 +70,7 @@ def unpack(
     *,
     revision: str | None = None,
     device: str | None = None,
+    include: str | Sequence[str] = (),
     max_shard_size: int | str | None = None,
     max_memory: int | str | None = None,
     overwrite: bool = False,
@@ -66,9 +79,22 @@ def unpack(
 ) -> Report:
     """Restore the tensors and config from which a packed checkpoint was made."""
     plan = plan_unpacking(open_packed(open_checkpoint(locate(model, revision))), max_shard_size)
-    command = command_line("unpack", model, revision=revision, output=output)
+    command = command_line(
+        "unpack", model, revision=revision, device=device, include=include, max_shard_size=max_shard_size, output=output
+    )
     folder = output_folder(output, plan, "unpacked")
-    return Job(plan, command, folder, overwrite, progress or Progress(), choose_device(device), max_memory).run(dry_run)
+    job = Job(
+        plan,
+        command,
+        folder,
+        overwrite,
+        progress or Progress(),
+        choose_device(device),
+        max_memory,
+        include=include,
+        restores=True,
+    )
+    return job.run(dry_run)
 
 
 @explained()

@@ -11,6 +11,7 @@ from moeconv.evaluation_report import Evaluation
 from moeconv.jobs.job import explained
 from moeconv.jobs.reporting import serve_commands
 from moeconv.jobs.verification import Verification, verify
+from moeconv.paths import typed_path
 from moeconv.progress import Progress
 from moeconv.publishing.card import CardFacts, card_section, inherited_card
 from moeconv.publishing.card_file import CARD, Card
@@ -90,7 +91,7 @@ def push(
     failed evaluation, over the base model, and over edits to the card on the Hub that cannot be kept.
     """
     destination, progress = Destination(repo_id, private, revision), progress or Progress()
-    if not Path(model).expanduser().is_dir():
+    if not typed_path(model).is_dir():
         raise MoeconvError(f"{model} is not a folder. Give the folder to push, then the repository's id.")
     _require_hub_id(base_model)
     reachable = _check_access(destination, dry_run, progress)

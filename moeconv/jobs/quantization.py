@@ -1,6 +1,8 @@
 """The main job."""
 
+import hashlib
 import os
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,15 +19,17 @@ from moeconv.jobs.packing import packing_choice
 from moeconv.kernels.choice import KernelChoice
 from moeconv.numerics.formats import all_formats, target_formats
 from moeconv.numerics.rounding import CALIBRATED_ROUNDINGS
+from moeconv.paths import typed_path
 from moeconv.pipeline.quantizer import choose_device, choose_quantizer
 from moeconv.pipeline.team import joined, launched_as_team
 from moeconv.plan.packing import packed_plan
 from moeconv.plan.plan import Plan
 from moeconv.plan.quantization import plan_quantization
-from moeconv.plan.work import Experts
+from moeconv.plan.work import Experts, Linears
 from moeconv.progress import Progress
 from moeconv.recipe import Recipe, load_recipe
 from moeconv.report import Report
+from moeconv.storage.output import Output
 from moeconv.storage.side_files import CHOSEN_RECIPE
 from moeconv.storage.upload import Destination
 from moeconv.weights.model import Model, open_model
@@ -43,6 +47,7 @@ _NOT_IN_THE_COMMAND = (
     "push",
     "private",
     "base_model",
+    "force",
 )
 
 
@@ -74,6 +79,8 @@ def quantize(
     push: str | None = None,
     private: bool = False,
     base_model: str | None = None,
+    force: bool = False,
+    include: str | Sequence[str] = (),
     max_shard_size: int | str | None = None,
     max_memory: int | str | None = None,
     keep_source: bool = True,
@@ -103,9 +110,9 @@ def quantize(
     gate = KernelGate(schema.choose(validate or "auto", VALIDATIONS, "The validation"), where, choice, progress)
 
     with joined(distributed) as team:
-        if push and team.leads:
-            Destination(push, private).prepare(create=False)
         source = open_model(model, revision, family)
+        if push and team.leads:
+            pushing.check_before_converting(push, source, private=private, base_model=base_model, force=force)
         plan = plan_quantization(source, settings, max_shard_size)
         _require_applicable(settings, plan)
         if plan.power_of_two:
@@ -114,34 +121,105 @@ def quantize(
         if kernel:  # one that was asked for by name is not silently replaced by none
             choice.fitting(main, source.activation, source.stored(source.routed[0][1]).has_biases)
         details: dict[str, Any] = {"rounding": quantizer.rounding(main).name, "backend": quantizer.backend_name}
+        folder = output_folder(output, plan, f"{settings.format}-packed" if packed else str(settings.format))
+        Output(folder, source.checkpoint.files).check(replacing=True)  # before the slow measurements below
+        unused = _without_effect(
+            given
+            | {
+                "push": push,
+                "private": private,
+                "base_model": base_model,
+                "force": force,
+                "keep_source": keep_source,
+                "dry_run": dry_run,
+            },
+            plan,
+        )
         text = None
         if calibration is not None:
             details["rounding"] = settings.rounding or (
                 "gptq" if main.search and quantizer.backend.CAN_SEARCH else details["rounding"]
             )
             text = _calibration(source, calibration, given, details["rounding"], progress)
-        if push and team.leads and not dry_run:
-            Destination(push, private).prepare()  # only making the repository shows that the token may
         if text and target_bits is not None and not dry_run:
             source.checkpoint.files.fetch(source.checkpoint.shards)
             settings, details["sensitivity"] = within_bits(
                 source, settings, target_bits, text.rows, quantizer, where, progress
             )
             plan = plan_quantization(source, settings, max_shard_size)
+        if text and not _uses_text(plan, text.rounding):
+            text = None
+            if target_bits is None:
+                unused.append(
+                    f"--calibration has no effect: {plan.format} with {details['rounding']} rounding takes nothing "
+                    "from text. The text is not run through the model."
+                )
         if packed:
             plan = packed_plan(plan, choice, max_shard_size)
         if "sensitivity" in details:
             plan = replace(plan, configs=plan.configs | {CHOSEN_RECIPE: settings.as_toml().encode()})
+        plan = replace(plan, warnings=[*plan.warnings, *unused])
 
-        folder = output_folder(output, plan, f"{settings.format}-packed" if packed else str(settings.format))
         job = Job(
-            plan, command, folder, overwrite, progress, where, max_memory, quantizer, gate, text, keep_source, team
+            plan,
+            command,
+            folder,
+            overwrite,
+            progress,
+            where,
+            max_memory,
+            quantizer,
+            gate,
+            text,
+            keep_source,
+            team,
+            include=include,
+            engine=settings.engine,
+            # Only making the repository shows that the token may.
+            before_writing=Destination(push, private).prepare if push else None,
         )
         report = job.run(dry_run, recipe=settings.settings(), **details)
     if push and team.leads and not dry_run:
         options: dict[str, Any] = {"private": private, "base_model": base_model, "family": family, "device": str(where)}
+        options |= {"include": include, "force": force}
         report = replace(report, pushed=pushing.push(folder, push, **options, progress=progress).commit)
     return report
+
+
+def _uses_text(plan: Plan, rounding: str) -> bool:
+    """Text gives input scales, and guides the rounding of routed experts in formats that have a scale search."""
+    for work in plan.works:
+        if isinstance(work, Linears) and "input_scale" in work.targets[0].parts:
+            return True
+        if isinstance(work, Experts) and (fmt := work.target.format):
+            fitted = rounding in CALIBRATED_ROUNDINGS and fmt.search and work.source.mlps.role == "routed"
+            if fitted or work.target.has_input_scales:
+                return True
+    return False
+
+
+def _without_effect(given: dict[str, Any], plan: Plan) -> list[str]:
+    """A notice for each option that is allowed, and changes nothing in this run."""
+    notices = []
+    if given["target_bits"] is not None and given["dry_run"]:
+        notices.append(
+            "--target-bits has no effect in a dry run, which measures no layer. The sizes are those without it."
+        )
+    if not given["push"]:
+        for name in ("private", "base_model", "force"):
+            if given[name]:
+                notices.append(f"--{name.replace('_', '-')} has no effect without --push.")
+    if given["trust_remote_code"] and given["calibration"] is None:
+        notices.append("--trust-remote-code has no effect without --calibration, which alone loads the tokenizer.")
+    if not given["keep_source"] and typed_path(plan.model.checkpoint.files.label).is_dir():
+        notices.append("--no-keep-source has no effect on a folder, because moeconv never changes a source.")
+    if str(given["validate"]).strip().lower() == "weights" and not given["packed"]:
+        for name in ("kernel", "arch"):
+            if given[name]:
+                notices.append(f"--{name} has no effect with --validate weights, unless the output is --packed.")
+    if given["power_of_two_scales"] is False and all_formats()[plan.format].coding.scale_type != "f32":
+        notices.append(f"--no-power-of-two-scales has no effect on {plan.format}, which has no float32 block scales.")
+    return notices
 
 
 def _calibration(
@@ -160,7 +238,11 @@ def _calibration(
     if generated is None:
         worth_it = rounding in CALIBRATED_ROUNDINGS and model.checkpoint.nbytes <= _MOST_BYTES_TO_GENERATE
         generated = min(len(rows), SAMPLES * SEQUENCE_LENGTH // rows.shape[1] or 1) * worth_it
-    return Calibration(Path(text).name if Path(text).is_file() else str(text), tokenizer, rows, rounding, generated)
+    if not (path := typed_path(text)).is_file():
+        return Calibration(str(text), tokenizer, rows, rounding, generated)
+    with path.open("rb") as file:
+        text_digest = hashlib.file_digest(file, "sha256").hexdigest()
+    return Calibration(path.name, tokenizer, rows, rounding, generated, text_digest)
 
 
 def _require_consistent(given: dict[str, Any], recipe: Recipe, shared: bool) -> None:

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from moeconv.errors import MoeconvError
 from moeconv.jobs.job import explained
+from moeconv.paths import typed_path
 from moeconv.publishing.page import report_page
 from moeconv.publishing.records import read_evaluation, read_report
 from moeconv.storage.hub import locate
@@ -16,7 +17,7 @@ def write_report_page(model: str | Path, output: str | Path | None = None, *, re
     files = locate(model, revision)
     if (report := read_report(files)) is None:
         raise MoeconvError(f"{model} has no {REPORT}. Give a folder that moeconv wrote.")
-    path = Path(output or (Path(REPORT_PAGE) if files.revision else files.folder / REPORT_PAGE)).expanduser()
+    path = typed_path(output or (REPORT_PAGE if files.revision else files.folder / REPORT_PAGE))
     path = path / REPORT_PAGE if path.is_dir() else path
     if path.suffix.lower() not in (".html", ".htm"):
         raise MoeconvError(f"{path} is not named as a page is. Give -o a name that ends in .html.")

@@ -1,6 +1,5 @@
 """Builds a job's report: from the plan before the work, and from the measurements after it."""
 
-import json
 import platform
 import shlex
 from collections import defaultdict
@@ -8,17 +7,14 @@ from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 
-from moeconv.audit.findings import Findings
-from moeconv.audit.headers import check_headers
 from moeconv.gate.kernel_gate import KernelGate
 from moeconv.plan.plan import Plan
 from moeconv.plan.work import Experts, Linears, writes
-from moeconv.report import Change, Check, LayerReport, Report, Source, Support
-from moeconv.storage.checkpoint import CONFIG, INDEX, Checkpoint
-from moeconv.storage.files import ReplacedFiles
+from moeconv.report import Change, Check, LayerReport, Report, Source
+from moeconv.storage.checkpoint import INDEX
 from moeconv.storage.output import REPORT
 from moeconv.version import __version__
-from moeconv.weights.model import Model, survey
+from moeconv.weights.model import Model
 
 _PACKAGES = ("torch", "numba", "triton", "flashinfer-python", "nvidia-modelopt")
 _SERVE = {"vllm": "vllm serve", "sglang": "python -m sglang.launch_server --model-path", "trtllm": "trtllm-serve"}
@@ -40,20 +36,6 @@ def planned_report(plan: Plan, command: str, output: Path) -> Report:
         serve=serve_commands(plan.serve_flags, str(output)),
         files=sorted({*shards, *plan.side_files, *plan.configs, INDEX, REPORT}),
     )
-
-
-def planned_compatibility(plan: Plan) -> list[Support]:
-    """What `verify` will say of the output's headers."""
-    if not plan.serve_flags:
-        return []
-    findings, config = Findings(), json.loads(plan.configs[CONFIG])
-    output = survey(
-        Checkpoint(ReplacedFiles(plan.model.checkpoint.files, plan.configs), config, [], plan.shards.tensors),
-        plan.model.family,
-    )
-    table = check_headers(output, findings)[1]
-    findings.discard("routing-bias-narrowed")  # it is the source's own
-    return table.table(findings)
 
 
 def source_of(model: Model) -> Source:

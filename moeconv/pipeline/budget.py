@@ -46,7 +46,7 @@ class Budget:
         if max_memory and usable < (least := expert * (held + working)):
             enough = show_size(least + _INTERPRETER_BYTES + 1e7)
             raise MoeconvError(f"--max-memory {max_memory} cannot hold one expert. Give {enough} or more.")
-        threads = min(max(habits.least_threads, len(os.sched_getaffinity(0)) - 1), _MOST_THREADS)
+        threads = min(max(habits.least_threads, _usable_cores() - 1), _MOST_THREADS)
         group = max(min(habits.group_bytes, int(usable / (threads * held + working))), expert)
         return cls(max(min(threads, int((usable / group - working) / held)), 1), group)
 
@@ -63,3 +63,9 @@ class Budget:
             raise
         finally:
             pool.shutdown(cancel_futures=True)
+
+
+def _usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):  # macOS has none
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1

@@ -28,8 +28,11 @@ class Run:
     progress: Progress
     droppable: set[str]  # source shards to delete once they are done with
 
-    def fill(self, fitted: dict[str, list[tuple[int, Outcome]]]) -> list[LayerReport]:
-        """`fitted` holds, by module, the groups that calibration has written already: their sizes and outcomes."""
+    def fill(self, fitted: dict[str, list[tuple[int, Outcome]]]) -> tuple[list[LayerReport], dict[str, list[Outcome]]]:
+        """Returns the layers' reports, and the outcomes behind them by module.
+
+        `fitted` holds, by module, the groups that calibration has written already: their sizes and outcomes.
+        """
         steps = steps_of(self.tasks.plan, self.budget)
         steps = [
             step for step in steps if not (isinstance(step.work, Experts) and step.work.source.mlps.module in fitted)
@@ -56,18 +59,19 @@ class Run:
         for step in steps:
             if outcome := Outcome.restored(results[step.key]):
                 groups[id(step.work)].append((len(step.chosen), outcome))
-        reports = []
+        reports, outcomes = [], {}
         for work in self.tasks.plan.works:
             done = groups[id(work)] or (fitted.get(work.source.mlps.module) if isinstance(work, Experts) else None)
             if done and isinstance(work, Experts | Linears):
                 reports.append(report := layer_report(work, [outcome for _, outcome in done]))
+                outcomes[report.module] = [outcome for _, outcome in done]
                 for count, outcome in done:
                     if self.tasks.gate and outcome.kernel:
                         self.tasks.gate.count(outcome.kernel, count, outcome.kernel_error or 0.0)
                 if self.team.leads and isinstance(work, Experts) and report.input_scale and report.down_input_scale:
                     scales = report.input_scale, report.down_input_scale
                     self.tasks.write(work.target.input_scale_pieces(*scales, self.tasks.plan.shards.tensors))
-        return reports
+        return reports, outcomes
 
     def _take(self, steps: list[Step], droppable: set[str]) -> dict[str, Entry]:
         stage, files = self.tasks.stage, self.tasks.plan.model.checkpoint.files
@@ -90,7 +94,10 @@ class Run:
             def take(step: Step) -> None:
                 self.team.check()
                 with supply.holding(step.shards):
+                    if self.tasks.zeros:
+                        self.tasks.zeros.check(step.shards)
                     outcome, written = self.tasks.do(step.work, step.chosen)
+                files.stamps.require_unchanged(step.shards)
                 entries[step.key] = Entry(written, outcome and vars(outcome))
                 self.journal.record(step.key, entries[step.key])
                 self.progress.advance(step.size)

@@ -1,7 +1,7 @@
 """Does one step: a copy, some linears, or a group of one layer's experts."""
 
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -9,6 +9,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from moeconv.audit.findings import Findings
+from moeconv.audit.values import Stack as NamedStack
+from moeconv.audit.values import check_values
 from moeconv.errors import Malformed
 from moeconv.experts import ExpertWeights
 from moeconv.gate.kernel_gate import KernelGate
@@ -18,6 +21,7 @@ from moeconv.numerics.tensor import Matrices, QuantizedTensor, dense
 from moeconv.pipeline.input_scales import down_input_bound, estimated_scale, input_bound
 from moeconv.pipeline.outcome import ESTIMATED, INHERITED, MEASURED, Outcome, errors_of
 from moeconv.pipeline.quantizer import Quantizer
+from moeconv.pipeline.zeros import ZeroCheck
 from moeconv.plan.plan import Plan
 from moeconv.plan.work import Copy, Experts, Linears, Stack, Work
 from moeconv.storage.tensors import CPU, is_finite, read_stack, span_of, write_stack
@@ -37,6 +41,7 @@ class Tasks:
     device: torch.device = CPU
     quantizer: Quantizer | None = None
     gate: KernelGate | None = None
+    zeros: ZeroCheck | None = None  # None leaves the source's values unjudged
     # From calibration, headroom included: the largest input of each module. A layer's first expert stands for all.
     input_amax: dict[str, float] = field(default_factory=dict)
     # Threads overlap reading and writing. The arithmetic is parallel by itself, and takes turns.
@@ -59,6 +64,22 @@ class Tasks:
             kernel, error = self.gate.check(experts, work.source.mlps.module, chosen.start) or (None, None)
             outcome = replace(outcome or Outcome(), kernel=kernel, kernel_error=error)
         return outcome, list(work.target.pieces(experts, chosen, self.plan.shards.tensors))
+
+    def require_decodable(self, stacks: Mapping[str, Matrices], describe: Describe) -> None:
+        """Decoding hides a quantized source's faults from every later check, so they are looked for first."""
+        findings = Findings()
+        for key, stack in stacks.items():
+            if self.zeros and isinstance(stack, QuantizedTensor):
+                names = [describe(key, index) for index in range(stack.shape[0])]
+                check_values(NamedStack(stack, names), False, findings)
+        for finding in findings.judged_by([]):
+            if finding.severity == "fault":
+                raise Malformed(
+                    finding.code,
+                    finding.tensors,
+                    f"{finding.tensor} would decode to wrong values ({finding.code}). "
+                    f"{finding.detail} {finding.remedy}",
+                )
 
     def write(self, pieces: Iterable[Piece]) -> list[Written]:
         return [each for places, tensor in pieces for each in write_stack(self.stage, places, tensor)]
@@ -90,6 +111,8 @@ class Tasks:
         input_scales = [scale for scale in found if scale is not None]
         outcome = None
         with self.computing:
+            if self.quantizer or fmt is None:
+                self.require_decodable(stacks, lambda name, _: name)
             if self.quantizer and fmt:
                 values = {name: dense(stack) for name, stack in stacks.items()}
                 quantized = self.quantizer.quantize(stacks, values, fmt)
@@ -97,7 +120,8 @@ class Tasks:
                 stacks, outcome = dict(quantized), Outcome(errors_of(deviations, stacks, quantized))
                 if (amax := self.input_amax.get(work.sources[0].module)) is not None:
                     input_scales = [torch.tensor([estimated_scale(amax, fmt)])] * len(stacks)
-                elif input_scales:
+                elif input_scales and work.targets[0].parts.get("input_scale"):
+                    _require_usable(input_scales, work)
                     rescale = _largest(work.sources[0].format) / _largest(fmt)
                     input_scales = [torch.stack(input_scales).amax(0) * rescale] * len(stacks)
             elif fmt is None:
@@ -115,6 +139,8 @@ class Tasks:
         with self.uploading if self.device.type == "cuda" else nullcontext():
             experts, outcome = work.source.load(self.plan.model.folder, chosen, self.device), None
         with self.computing:
+            if self.quantizer or work.target.format is None:
+                self.require_decodable(experts.projections, describing(work, chosen))
             if self.quantizer and work.target.format:
                 experts, outcome = self._quantize(work, chosen, experts, self.quantizer, work.target.format)
             elif work.target.format is None:
@@ -154,6 +180,16 @@ def describing(work: Experts, chosen: range) -> Describe:
         return f"{name} (expert {chosen[index]}, {projection})" if work.source.mlps.fused else name
 
     return describe
+
+
+def _require_usable(input_scales: list[Tensor], work: Linears) -> None:
+    for weight, scale in zip(work.sources, input_scales, strict=False):
+        if not ((scale > 0) & scale.isfinite()).all():
+            raise Malformed(
+                "input-scale-invalid",
+                weight.module,
+                f"The input scale of {weight.module} is zero, negative or not finite. Pass --calibration.",
+            )
 
 
 def _largest(fmt: Format | None) -> float:

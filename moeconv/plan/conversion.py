@@ -79,6 +79,7 @@ def plan_conversion(model: Model, dialect: str | None, engine: str | None, max_s
 
 
 def _require_quantized(model: Model) -> None:
+    model.require_understood()
     if not model.formats:
         raise MoeconvError(f"{model.checkpoint.files.label} holds no quantized weights. Use `moeconv quantize`.")
 

@@ -20,6 +20,7 @@ from moeconv.weights.packed_model import CONFIG_FILES, PackedModel, packed_decla
 
 def plan_packing(model: Model, choice: KernelChoice, max_shard_size: int | str | None) -> Plan:
     """Pack a checkpoint as it is."""
+    model.require_understood()
     files = model.checkpoint.files
     configs = {name: files.read(name, 0, files.sizes[name]) for name in CONFIG_FILES if name in files.sizes}
     works = with_copies(model.checkpoint, [])

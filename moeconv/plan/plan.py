@@ -1,8 +1,8 @@
 """Puts works together: whatever they leave alone is copied, and every tensor gets its place."""
 
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from moeconv.dialects.dialect import Contents
@@ -24,8 +24,8 @@ class Plan:
     works: list[Work]
     shards: ShardPlan
     configs: dict[str, bytes]  # by file name
-    side_files: list[str]
     warnings: list[str]
+    side_files: list[str] = field(default_factory=list)
     format: str = "bf16"
     dialect: str | None = None
     serve_flags: dict[str, list[str]] = field(default_factory=dict)  # by engine that loads the output
@@ -74,13 +74,16 @@ def assemble(
     warnings: list[str],
     **rest: Any,
 ) -> Plan:
-    beside = side_files(model.checkpoint)
-    copied, warnings = beside.copied, [*model.notices(), *warnings, *beside.notices]
     shards = plan_shards(
         [bundle for work in works for bundle in work.bundles()],
         None if max_shard_size is None else parse_size(max_shard_size),
     )
-    return Plan(model, works, shards, configs, copied, warnings, **rest)
+    return Plan(model, works, shards, configs, [*model.notices(), *warnings], **rest)
+
+
+def with_side_files(plan: Plan, include: str | Sequence[str]) -> Plan:
+    beside = side_files(plan.model.checkpoint, include)
+    return replace(plan, side_files=beside.copied, warnings=[*plan.warnings, *beside.notices])
 
 
 def _natural(name: str) -> str:

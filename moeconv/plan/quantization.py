@@ -16,6 +16,7 @@ from moeconv.weights.model import Model
 
 
 def plan_quantization(model: Model, recipe: Recipe, max_shard_size: int | str | None = None) -> Plan:
+    model.require_understood()
     units = select(model, recipe)
     choice = _choose(model, recipe, units)
     main = next(iter(choice.spellings.values()))

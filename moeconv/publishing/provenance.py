@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from moeconv.evaluation_report import Evaluation
 from moeconv.report import Report
 from moeconv.storage.hub import is_hub_id
+from moeconv.storage.side_files import names_private_files
 
 T = TypeVar("T")
 _COMMIT = re.compile(r"[0-9a-f]{40}")
@@ -63,6 +64,7 @@ def public_report(report: Report, repo: str) -> Report:
     for engine, line in report.serve.items():
         words = [repo if word == report.output else without_local_paths(word, paths) for word in _words(line)]
         serve[engine] = shlex.join(words)
+    report = replace(report, warnings=[line for line in report.warnings if not names_private_files(line)])
     source = report.source
     if hub_source(source.model, source.revision) is None:
         report = replace(report, source=replace(source, revision=None))  # it is only a folder's name

@@ -8,6 +8,7 @@ from typing import Any
 from moeconv.errors import Malformed
 from moeconv.storage.hub_cache import snapshot_name
 from moeconv.storage.limits import MAX_JSON_BYTES, MAX_JSON_DEPTH, MAX_JSON_VALUES
+from moeconv.storage.stamps import Stamps
 
 LFS_POINTER = b"version https://git-lfs"
 
@@ -20,6 +21,7 @@ class Files:
         self.unfollowed_links: list[str] = []  # broken ones, and linked folders that are not listed
         self.sizes = self._list()
         self.cached_before = {name for name in self.sizes if (folder / name).exists()}
+        self.stamps = self._stamp()
 
     @property
     def name(self) -> str:
@@ -49,6 +51,9 @@ class Files:
                 "over-limit", name, f"{self.show(name)} is over {MAX_JSON_BYTES:,} bytes, the limit for JSON."
             )
         return parse_json(self.read(name, 0, self.sizes[name]), self.show(name))
+
+    def _stamp(self) -> Stamps:
+        return Stamps(self.folder, self.sizes)
 
     def _list(self) -> dict[str, int]:
         sizes, links = self._walk(self.folder)

@@ -1,6 +1,5 @@
 """Turns what the user typed, a folder or a Hub id, into `Files`."""
 
-import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -9,10 +8,12 @@ from pathlib import Path, PurePosixPath
 from huggingface_hub import errors as hub_errors
 
 from moeconv.errors import MoeconvError
+from moeconv.paths import typed_path
 from moeconv.storage.checkpoint import ADAPTER_CONFIG, CONFIG
 from moeconv.storage.files import Files
 from moeconv.storage.hub_cache import remove_from_cache, snapshot_name
 from moeconv.storage.hub_requests import download, list_files, read_range
+from moeconv.storage.stamps import PinnedRevision, Stamps
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _REMEDIES = {
@@ -29,7 +30,7 @@ def is_hub_id(text: str) -> bool:
 
 
 def locate(model: str | Path, revision: str | None = None) -> Files:
-    label, path = str(model), Path(os.path.expanduser(model))  # noqa: PTH111 (pathlib raises at an unknown user)
+    label, path = str(model), typed_path(model)
     if path.is_dir():
         if revision:
             raise MoeconvError(f"{label} is a folder, so it has no revisions. Leave out --revision.")
@@ -87,6 +88,9 @@ class HubFiles(Files):
 
     def drop(self, name: str) -> None:
         remove_from_cache(self.folder, name)
+
+    def _stamp(self) -> Stamps:
+        return PinnedRevision(self.folder, self.revision)
 
     def _list(self) -> dict[str, int]:
         try:

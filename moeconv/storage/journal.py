@@ -7,9 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+import xxhash
+
 from moeconv.storage.transfer import Span, Written, is_intact
 
-JOURNAL_VERSION = 1
+JOURNAL_VERSION = 2
+_VERSION_WITHOUT_CHECKSUMS = 1
 _PREFIX = ".journal-"
 _SECONDS_BETWEEN_FLUSHES = 2.0
 
@@ -24,17 +27,21 @@ class Entry:
 
 
 def read_journals(stage: Path) -> tuple[dict[str, Any] | None, dict[str, Entry]]:
-    """What earlier runs were making, and their entries by key. A line that a kill cut short is passed over."""
+    """What earlier runs were making, and their entries by key.
+
+    A line that a kill cut short, or that fails its checksum, is passed over, and so its work is done again.
+    """
     identity, entries = None, {}
     for path in sorted(stage.glob(f"{_PREFIX}*"), key=lambda path: path.stat().st_mtime_ns):
+        version = JOURNAL_VERSION
         for line in path.read_bytes().splitlines():
             try:
                 record = json.loads(line)
                 if "journal_version" in record:
-                    identity = dict(record["identity"]) | (
-                        {} if record["journal_version"] == JOURNAL_VERSION else {"version": None}
-                    )
-                else:
+                    version, identity = record["journal_version"], dict(record["identity"])
+                    if version not in (_VERSION_WITHOUT_CHECKSUMS, JOURNAL_VERSION):
+                        identity["version"] = None
+                elif _is_trusted(record, version):
                     written = [
                         Written(Span(Path(file).name, int(offset), int(length)), checksum)
                         for file, offset, length, checksum in record["written"]
@@ -43,6 +50,22 @@ def read_journals(stage: Path) -> tuple[dict[str, Any] | None, dict[str, Entry]]
             except (ValueError, LookupError, TypeError):
                 continue
     return identity, entries
+
+
+def _is_trusted(record: dict[str, Any], version: int) -> bool:
+    if "checksum" not in record:
+        return version == _VERSION_WITHOUT_CHECKSUMS
+    return bool(record["checksum"] == _checksum(record))
+
+
+def _checksum(record: dict[str, Any]) -> str:
+    """Results decide input scales and the report, so they are guarded as the written bytes are."""
+    return xxhash.xxh3_64_hexdigest(json.dumps([record["key"], record["written"], record["result"]]).encode())
+
+
+def _line(key: str, entry: Entry) -> dict[str, Any]:
+    record = {"key": key, "written": [[*part.span, part.checksum] for part in entry.written], "result": entry.result}
+    return record | {"checksum": _checksum(record)}
 
 
 class Journal:
@@ -83,8 +106,7 @@ class Journal:
             try:
                 for name in {each.span.file for _, entry in batch for each in entry.written}:
                     sync(self._stage / name)
-                rows = ((key, entry, [[*each.span, each.checksum] for each in entry.written]) for key, entry in batch)
-                self._append([{"key": key, "written": written, "result": entry.result} for key, entry, written in rows])
+                self._append([_line(key, entry) for key, entry in batch])
             except OSError as error:
                 self._failure = error
                 raise

@@ -6,14 +6,14 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from moeconv.errors import GateError, Malformed, MoeconvError, listing
 from moeconv.storage.checkpoint import CONFIG, INDEX
-from moeconv.storage.files import parse_json
+from moeconv.storage.files import Files, parse_json
 from moeconv.storage.journal import read_journals, sync
 from moeconv.units import show_size
 
@@ -27,14 +27,10 @@ _MOVING = ".moving.json"  # the names that an interrupted publication may have l
 
 
 class Output:
-    def __init__(self, folder: Path, source: Path, overwrite: bool = False) -> None:
+    def __init__(self, folder: Path, source: Files, overwrite: bool = False) -> None:
         self.folder, self.overwrite = folder, overwrite
         self.stage = folder / _STAGE
-        if folder.resolve().is_relative_to(source.resolve()):
-            raise MoeconvError(
-                f"The output {folder} is the source {source}, links to it or lies inside it. "
-                "moeconv never changes a source: choose another folder with -o."
-            )
+        _require_apart(folder, source)
         if (os.path.lexists(folder) and not folder.is_dir()) or self.stage.is_symlink():
             raise MoeconvError(f"The output {folder} exists and is not a plain folder. Choose another with -o.")
 
@@ -49,11 +45,17 @@ class Output:
     def check(self, replacing: bool = False) -> list[str]:
         """Refuse a folder that holds anything but moeconv's own output. Returns the entries to replace."""
         present = {path.name for path in self.folder.glob("*")} - {_STAGE, "lost+found"}
-        ours = _listed(self.folder / REPORT, "files") | _listed(self.stage / _MOVING, "old", "new")
-        if foreign := sorted(present - ours - ({EVALUATION, REPORT_PAGE} if ours else set())):
+        ours = _listed(self.folder / REPORT, "files")
+        ours |= _listed(self.stage / _MOVING, "files") or _listed(self.stage / _MOVING, "old", "new")
+        if ours:
+            ours |= {EVALUATION, REPORT_PAGE}
+        folders_in_use = {name.partition("/")[0] for name in ours}
+        foreign = present - folders_in_use
+        foreign |= set(_files_under(self.folder, present & folders_in_use - ours)) - ours
+        if foreign:
             raise MoeconvError(
-                f"The output {self.folder} holds something else: {listing(foreign)}. "
-                "Choose a new or empty folder with -o."
+                f"The output {self.folder} holds something else: {listing(sorted(foreign))}. "
+                "Move that away, or choose a new or empty folder with -o."
             )
         if CONFIG in present and not (self.overwrite or replacing):
             raise MoeconvError(
@@ -88,14 +90,15 @@ class Output:
                 with suppress(OSError):  # only an empty folder goes
                     self.folder.rmdir()
 
-    def open_stage(self, identity: dict[str, str], needed_bytes: int) -> None:
-        """Keep unfinished work only if it was making the same thing."""
+    def open_stage(self, changes_since: Callable[[dict[str, Any]], list[str]], needed_bytes: int) -> None:
+        """Keep unfinished work only if it was making the same thing.
+
+        `changes_since` takes the identity of an earlier run, and names what is different now.
+        """
         earlier, entries = read_journals(self.stage)
-        if earlier != identity:
+        if changes := changes_since(earlier or {}):
             if entries and not self.overwrite:
-                changed = (
-                    " and ".join(key for key in identity if (earlier or {}).get(key) != identity[key]) or "version"
-                )
+                changed = " and ".join(changes)
                 raise MoeconvError(
                     f"{self.folder} holds an unfinished conversion, and the {changed} changed since it began. "
                     "Restore that to resume, or pass --overwrite to start again."
@@ -108,8 +111,9 @@ class Output:
     def publish(self, config: bytes) -> None:
         old = self.check(replacing=True)
         new = sorted((path.name for path in self.stage.glob("[!.]*")), key=lambda name: name == INDEX)
+        files = [*_files_under(self.folder, old), *_files_under(self.stage, new)]
         (self.stage / _PENDING_CONFIG).write_bytes(config)
-        (self.stage / _MOVING).write_bytes(json_bytes({"old": old, "new": new}))
+        (self.stage / _MOVING).write_bytes(json_bytes({"old": old, "new": new, "files": files}))
         for path in (*self.stage.rglob("[!.]*"), self.stage / _PENDING_CONFIG, self.stage / _MOVING, self.stage):
             sync(path)
         _remove([self.folder / name for name in old])
@@ -183,9 +187,31 @@ def _read(record: Path) -> dict[str, Any]:
 def _listed(record: Path, *keys: str) -> set[str]:
     try:
         table = _read(record)
-        return {Path(name).parts[0] for key in keys for name in table[key]}
+        return {Path(name).as_posix() for key in keys for name in table[key]}
     except (LookupError, TypeError):
         return set()
+
+
+def _files_under(folder: Path, names: Iterable[str]) -> Iterator[str]:
+    """These entries, with each folder replaced by the files and links inside it. Python's caches do not count."""
+    for name in names:
+        path = folder / name
+        if path.is_symlink() or not path.is_dir():
+            yield name
+        elif path.name != "__pycache__":
+            yield from _files_under(folder, (f"{name}/{child.name}" for child in path.iterdir()))
+
+
+def _require_apart(folder: Path, source: Files) -> None:
+    remedy = "moeconv never changes a source: choose another folder with -o."
+    output = Path(os.path.realpath(folder))
+    if output.is_relative_to(source.folder):
+        raise MoeconvError(
+            f"The output {folder} is the source {source.folder}, links to it or lies inside it. {remedy}"
+        )
+    for name in sorted({*source.sizes, *(path.name for path in source.folder.iterdir())}):
+        if Path(os.path.realpath(source.folder / name)).is_relative_to(output):
+            raise MoeconvError(f"{source.show(name)} lies in the output {folder}, or links into it. {remedy}")
 
 
 def _remove(paths: list[Path]) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 from moeconv.storage.checkpoint import SINGLE_SHARD
 from moeconv.storage.header import ITEM_BYTES, TensorInfo
+from moeconv.storage.limits import MAX_HEADER_BYTES
 
 _ENTRY_BYTES = 128  # a header entry, less its name
 # Writes to one file queue behind each other, so even a small model gets several.
@@ -41,19 +42,24 @@ Bundle = Sequence[Sequence[TensorInfo]]
 
 
 def plan_shards(bundles: Sequence[Bundle], max_bytes: int | None) -> ShardPlan:
-    """A shard exceeds `max_bytes` only when one tensor, or one matrix with its scales, does."""
+    """A shard exceeds `max_bytes` only when one tensor, or one matrix with its scales, does.
+
+    Very many small tensors start a new shard sooner, because safetensors refuses a header over its limit.
+    """
     if max_bytes is None:
         total = sum(len(stack) * stack[0].nbytes for bundle in bundles for stack in bundle)
         max_bytes = min(max(total // _USUAL_COUNT, _USUAL_BYTES[0]), _USUAL_BYTES[1])
     contents: list[list[tuple[tuple[int, int], TensorInfo]]] = []
-    free = 0
+    free = free_in_header = 0
     for number, bundle in enumerate(bundles):
         for together in zip(*bundle, strict=True):
             size = sum(tensor.nbytes + len(tensor.name) + _ENTRY_BYTES for tensor in together)
-            if size > free:
+            size_in_header = sum(len(json.dumps(tensor.name)) + _ENTRY_BYTES for tensor in together)
+            if size > free or size_in_header > free_in_header:
                 contents.append([])
-                free = max_bytes - _ENTRY_BYTES
+                free, free_in_header = max_bytes - _ENTRY_BYTES, MAX_HEADER_BYTES - _ENTRY_BYTES
             free -= size
+            free_in_header -= size_in_header
             contents[-1] += [((number, stack), tensor) for stack, tensor in enumerate(together)]
 
     plan = ShardPlan([], {})

@@ -76,6 +76,11 @@ def side_files(checkpoint: Checkpoint, include: str | Sequence[str] = ()) -> Sid
     return SideFiles(sorted(copied), notices)
 
 
+def names_private_files(notice: str) -> bool:
+    """Whether this is one of the notices above. They list a working folder, so they are never published."""
+    return notice.startswith(("Left behind, ", "--include "))
+
+
 def _contradicts_new_weights(name: str) -> bool:
     return "/" not in name and (name.lower() in _STALE or bool(kinds.MAIN_WEIGHTS.fullmatch(name)))
 

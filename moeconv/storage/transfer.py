@@ -81,9 +81,13 @@ def write_chunks(folder: Path, span: Span, chunks: Iterable[memoryview]) -> list
     return written
 
 
+def checksum_of(folder: Path, span: Span) -> int:
+    return _checksum(read_chunks(folder, span))
+
+
 def is_intact(folder: Path, written: Written) -> bool:
     try:
-        return _checksum(read_chunks(folder, written.span)) == written.checksum
+        return checksum_of(folder, written.span) == written.checksum
     except (OSError, MoeconvError):
         return False
 

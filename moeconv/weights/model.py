@@ -6,9 +6,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from moeconv.dialects.modelopt import QUANT_FILE, ModelOpt, config_in_file
 from moeconv.dialects.registry import Declaration, read_declaration
 from moeconv.dialects.stored import StoredWeight, group_weights
-from moeconv.errors import MoeconvError
+from moeconv.errors import MoeconvError, listing
 from moeconv.experts import Activation
 from moeconv.families.config import ModelConfig
 from moeconv.families.family import STANDARD, Family, family_of
@@ -62,8 +63,31 @@ class Model:
             raise MoeconvError(f"{name} is absent. {remedy}")
         return tensor
 
+    def unknown_settings(self) -> list[str]:
+        """The quantization settings that may make the model compute something else than its decoded weights do."""
+        if self.declaration is None:
+            return []
+        dialect, files = self.declaration.dialect, self.checkpoint.files
+        unknown = dialect.unknown_settings(self.declaration.config)
+        if QUANT_FILE in files.sizes:
+            unknown += ModelOpt().unknown_settings(config_in_file(files.read_json(QUANT_FILE)))
+        return list(dict.fromkeys(unknown))
+
+    def require_understood(self) -> None:
+        if unknown := self.unknown_settings():
+            raise MoeconvError(
+                f"The quantization config of {self.checkpoint.files.label} sets {listing(unknown)}, which moeconv "
+                "cannot apply or carry over, and the weights alone may be another model. Start from the unquantized "
+                "model. If the setting is only a note, remove it from a copy of the config."
+            )
+
     def notices(self) -> list[str]:
         notices = []
+        if self.declaration and self.declaration.is_rotated:
+            notices.append(
+                "The source's rotations are folded into its weights, so its transform_config is not needed. "
+                "The output is rotated too, and cannot be compared with the unrotated model by `verify --source`."
+            )
         if self.family is STANDARD:
             model_type = next(iter(self.config.model_types), "not given")
             notices.append(

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moeconv.errors import Malformed, require_version
+from moeconv.errors import Malformed, MoeconvError, require_version
 from moeconv.experts import Activation, ExpertWeights
 from moeconv.families.structure import Mlps
 from moeconv.storage.files import Files
@@ -33,6 +33,10 @@ def encode_steps(steps: Tensor) -> str:
     return base64.b64encode(steps.to(torch.int8).cpu().numpy().tobytes()).decode()
 
 
+def _decode_steps(text: str, mlps: Mlps) -> Tensor:
+    return torch.frombuffer(bytearray(base64.b64decode(text)), dtype=torch.int8).view(mlps.count, mlps.intermediate)
+
+
 def rescaling_record(layers: dict[str, str]) -> dict[str, Any]:
     return {"version": RESCALING_VERSION, "layers": layers}
 
@@ -45,13 +49,27 @@ class Rescaling:
         require_version(record.get("version"), RESCALING_VERSION, files.show(RESCALING))
         self._layers = record.get("layers")
 
+    def followed_by(self, later: dict[str, str], routed: list[Mlps]) -> dict[str, Any]:
+        """The record of this rescaling and then a later one, so that it still refers to the first source."""
+        layers = {}
+        for mlps in routed:
+            parts = [self.steps(mlps)]
+            if mlps.module in later:
+                parts.append(_decode_steps(later[mlps.module], mlps))
+            if present := [part.int() for part in parts if part is not None]:
+                total = torch.stack(present).sum(0)
+                if total.abs().max() > torch.iinfo(torch.int8).max:
+                    raise MoeconvError(
+                        f"{mlps.module} has been rescaled too often to record. Calibrate the unquantized model instead."
+                    )
+                layers[mlps.module] = encode_steps(total)
+        return rescaling_record(layers)
+
     def steps(self, mlps: Mlps) -> Tensor | None:
         try:
             if (text := self._layers.get(mlps.module)) is None:  # type: ignore[union-attr]
                 return None
-            return torch.frombuffer(bytearray(base64.b64decode(text)), dtype=torch.int8).view(
-                mlps.count, mlps.intermediate
-            )
+            return _decode_steps(text, mlps)
         except (AttributeError, TypeError, ValueError, RuntimeError, binascii.Error) as error:
             raise Malformed(
                 "file-damaged", RESCALING, f"{RESCALING} does not fit {mlps.module}. Download it again."

@@ -19,8 +19,14 @@ def faults(folder, source):
     return {each.code for each in moeconv.verify(folder, source=source).findings if each.severity == "fault"}
 
 
-def test_each_rounding_beats_the_one_before_on_unseen_text(speaking, texts, tmp_path):
-    source, results = speaking("granitemoe"), {}
+def test_each_rounding_beats_the_one_before_on_unseen_text(family, texts, tmp_path):
+    def make_some_inputs_large(tensors):
+        """Trained models have such channels. Without them, weighing the columns has nothing to gain."""
+        for name in (name for name in tensors if "post_attention_layernorm" in name):
+            tensors[name][::16] *= 6
+
+    uneven = edited(family("granitemoe")[0], tmp_path / "uneven", make_some_inputs_large)
+    source, results = with_tokenizer(uneven, tmp_path / "source"), {}
     for rounding in ("search", "weighted", None):
         options = SMALL | {"samples": 150, "rounding": rounding}
         report = moeconv.quantize(source, tmp_path / str(rounding), format="nvfp4", calibration=texts[0], **options)
@@ -28,7 +34,8 @@ def test_each_rounding_beats_the_one_before_on_unseen_text(speaking, texts, tmp_
             report.output, source=source, text=texts[1], weights_only=True, sequence_length=32, samples=32
         )
         results[report.rounding] = measured.texts[0].kl.value
-    assert results["gptq"] < 0.7 * min(results["weighted"], results["search"])
+    assert results["gptq"] < 0.7 * results["weighted"]
+    assert results["weighted"] < 0.9 * results["search"]
     assert sum(report.calibration.expert_tokens["model.layers.1.block_sparse_moe.experts"]) == 2 * 150 * 32
     assert not faults(report.output, source)
     (tmp_path / "None" / "moeconv-rescaling.json").write_text(
@@ -67,6 +74,23 @@ def test_rescaling_keeps_the_function(activation):
     changed = rescaled(experts, torch.randint(-24, 25, (4, 128), generator=torch.Generator().manual_seed(0)))
     assert relative_error(changed.down, experts.down) > 0.3
     assert relative_error(expert_outputs(changed, tokens), expert_outputs(experts, tokens)) < 1e-5
+
+
+def test_a_model_that_is_calibrated_twice_agrees_with_both_of_its_sources(speaking, texts, tmp_path):
+    source = speaking("qwen3_moe")
+    moeconv.quantize(source, tmp_path / "once", format="nvfp4", calibration=texts[0], **SMALL)
+    moeconv.dequantize(tmp_path / "once", tmp_path / "bf16")
+    (tmp_path / "recipe.toml").write_text("keep_first_layers = 1")
+    moeconv.quantize(
+        tmp_path / "bf16",
+        tmp_path / "twice",
+        format="nvfp4",
+        recipe=tmp_path / "recipe.toml",
+        calibration=texts[1],
+        **SMALL,
+    )
+    assert not faults(tmp_path / "twice", source)
+    assert not faults(tmp_path / "twice", tmp_path / "bf16")
 
 
 def test_an_expert_that_saw_no_tokens(family, texts, tmp_path):

@@ -153,3 +153,13 @@ def test_what_is_not_pushed(hub, converted, tmp_path):
     with pytest.raises(MoeconvError, match="exists and is public"):
         moeconv.push(converted("mxfp8"), REPO, private=True)
     assert not hub.files(REPO)
+
+
+def test_a_working_folders_files_are_neither_pushed_nor_named(hub, qwen, tmp_path):
+    source = shutil.copytree(qwen, tmp_path / "run")
+    for name in ("hf_token.txt", "slurm-123.out", "notes.txt"):
+        (source / name).write_text("private")
+    report = moeconv.quantize(source, tmp_path / "out", format="mxfp8", include="notes.txt", push=REPO)
+    assert any("slurm-123.out" in warning for warning in report.warnings)
+    assert "notes.txt" in hub.files(REPO) and "hf_token.txt" not in hub.files(REPO)
+    assert not any(b"slurm-123" in data for data in hub.files(REPO).values())

@@ -76,7 +76,7 @@ def test_the_dense_gemm(kernel, monkeypatch):
     )
     assert digest([linear.arguments["b"].T, linear.arguments["b_descale"]]) == digest([codes, swizzle(scales)])
 
-    monkeypatch.setattr(gemm_base, "_check_mm_mxfp8_tensor_devices", lambda *_: None)
+    monkeypatch.setattr(gemm_base, "_check_mm_mxfp8_tensor_devices", lambda *_: None, raising=False)  # from 0.7.7 on
     monkeypatch.setattr(gemm_base, "is_sm12x_supported", lambda _: False)
     checks = gemm_base._check_mm_mxfp8_problem_size, getattr(gemm_base, f"_{kernel}_gemm_mxfp8_requirement")
     monkeypatch.setattr("flashinfer.mm_mxfp8", lambda **given: all(check(**given) for check in checks))
