@@ -1,7 +1,9 @@
 """Triton kernels over a stack of matrices. The last grid axis is the matrix.
 
-`NATIVE` selects the GPU's own E4M3 conversion and fused multiply-add. Without it, on GPUs before SM89
+`NATIVE` selects the GPU's own E4M3 conversion and fused multiply-add. Without it, on GPUs before SM90
 and in Triton's interpreter, integer arithmetic and true division give the same bytes.
+
+A NaN or an infinity gives a scale that is not finite. It also sets `flags[flag]`, unless `flags` is None.
 """
 
 import triton
@@ -16,6 +18,8 @@ E8M0_MAX = tl.constexpr(rounding.E8M0_MAX)
 MIN_FLOAT_SCALE = tl.constexpr(rounding.MIN_FLOAT_SCALE)
 EXPONENT = tl.constexpr(0x7F800000)
 MANTISSA = tl.constexpr(0x007FFFFF)
+MAGNITUDE = tl.constexpr(0x7FFFFFFF)
+E8M0_NAN = tl.constexpr(255)
 
 
 @triton.jit
@@ -34,6 +38,23 @@ def _widen(values: tl.tensor) -> tl.tensor:
         return _float(values.to(tl.uint16, bitcast=True).to(tl.int32) << 16)
     else:
         return values.to(tl.float32)
+
+
+@triton.jit
+def _magnitude_bits(values: tl.tensor) -> tl.tensor:
+    """These sort as the magnitudes do, with a NaN above infinity. A GPU's maximum of floats would skip the NaN."""
+    return _bits(values) & MAGNITUDE
+
+
+@triton.jit
+def _float_scale(peak_bits: tl.tensor, POWER_OF_TWO: tl.constexpr) -> tl.tensor:
+    """The float32 scale of E4M3 codes, from the bits of their block's largest magnitude."""
+    peak = _float(peak_bits)
+    scale = tl.maximum(tl.div_rn(peak, 448.0), MIN_FLOAT_SCALE)
+    if POWER_OF_TWO:
+        scale = _float((_bits(scale) + MANTISSA) & EXPONENT)
+    scale = tl.where(peak_bits == 0, 1.0, scale)
+    return tl.where(peak_bits >= EXPONENT, peak, scale)
 
 
 @triton.jit
@@ -119,17 +140,32 @@ def _search(
     return best
 
 
-@triton.jit
-def amax(weights: tl.tensor, peaks: tl.tensor, stride: int, size: int, TILE: tl.constexpr) -> None:
+@triton.jit(do_not_specialize=["flag"])
+def scan(weights: tl.tensor, flags: tl.tensor, flag: int, size: int, TILE: tl.constexpr) -> None:
+    """Only sets the flag, for a flat tensor of any length."""
+    at = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
+    peak_bits = tl.max(_magnitude_bits(_widen(tl.load(weights + at, at < size, other=0.0))))
+    tl.store(flags + flag, 1, peak_bits >= EXPONENT)
+
+
+@triton.jit(do_not_specialize=["flag"])
+def amax(
+    weights: tl.tensor, flags: tl.tensor, flag: int, peaks: tl.tensor, stride: int, size: int, TILE: tl.constexpr
+) -> None:
     matrix = tl.program_id(1).to(tl.int64)
     at = tl.program_id(0) * TILE + tl.arange(0, TILE)
     values = _widen(tl.load(weights + matrix * stride + at, at < size, other=0.0))
-    tl.atomic_max(peaks + matrix, _bits(tl.max(tl.abs(values))), sem="relaxed")
+    peak_bits = tl.max(_magnitude_bits(values))
+    tl.atomic_max(peaks + matrix, peak_bits, sem="relaxed")
+    if flags is not None:
+        tl.store(flags + flag, 1, peak_bits >= EXPONENT)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["flag"])
 def encode_runs(
     weights: tl.tensor,
+    flags: tl.tensor,
+    flag: int,
     global_scales: tl.tensor,
     codes: tl.tensor,
     scales: tl.tensor,
@@ -149,20 +185,27 @@ def encode_runs(
     at = block[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :]
     values = _widen(tl.load(weights + matrix * stride + at, inside[:, None], other=0.0))
     magnitudes = tl.abs(values)
-    peak = tl.max(magnitudes, 1)
+    peak_bits = tl.max(_magnitude_bits(values), 1)
 
     if E8M0:
         outer = 1.0
         # A mantissa above the largest element's (1.5 or 1.75) carries into the exponent.
         CARRY: tl.constexpr = 0x3FFFFF - (2 << 23) if PACKED else 0x1FFFFF - (8 << 23)
-        code = tl.maximum((_bits(peak) + CARRY) >> 23, 0)
+        code = tl.maximum((peak_bits + CARRY) >> 23, 0)
     else:
         outer = tl.load(global_scales + matrix)
-        wanted = _divide(peak, 6.0 * outer, NATIVE)
+        wanted = _divide(_float(peak_bits), 6.0 * outer, NATIVE)
         code = tl.where(wanted == 0, E4M3_ONE, tl.maximum(_small_float(tl.minimum(wanted, 448.0), 3, -6), 1))
     if OFFSETS is not None:
         code = _search(magnitudes, code, outer, E8M0, OFFSETS)
-    tl.store(scales + matrix * blocks + block, code.to(tl.uint8), inside)
+    if E8M0:
+        stored = tl.where(peak_bits >= EXPONENT, E8M0_NAN, code).to(tl.uint8)
+        tl.store(scales + matrix * blocks + block, stored, inside)
+        if flags is not None:
+            # Each block stores for itself, which spares a reduction over the program's warps.
+            tl.store(flags + flag + tl.zeros_like(block), 1, stored == E8M0_NAN)
+    else:
+        tl.store(scales + matrix * blocks + block, code.to(tl.uint8), inside)
 
     if E8M0:
         scaled = values * _scale_value(254 - code, True)[:, None]
@@ -177,9 +220,11 @@ def encode_runs(
         tl.store(codes + matrix * blocks * WIDTH + at, _e4m3(scaled, NATIVE), inside[:, None])
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["flag"])
 def encode_tiles(
     weights: tl.tensor,
+    flags: tl.tensor,
+    flag: int,
     global_scales: tl.tensor,
     codes: tl.tensor,
     scales: tl.tensor,
@@ -200,15 +245,52 @@ def encode_tiles(
     if scales is None:
         scale = tl.load(global_scales + matrix)
     else:
-        peak = tl.max(tl.abs(values))
-        scale = tl.maximum(tl.div_rn(peak, 448.0), MIN_FLOAT_SCALE)
-        if POWER_OF_TWO:
-            scale = _float((_bits(scale) + MANTISSA) & EXPONENT)
-        scale = tl.where(peak == 0, 1.0, scale)
+        peak_bits = tl.max(_magnitude_bits(values))
+        scale = _float_scale(peak_bits, POWER_OF_TWO)
+        if flags is not None:
+            tl.store(flags + flag, 1, peak_bits >= EXPONENT)
         tile = (matrix * tl.num_programs(1) + tl.program_id(1)) * tl.num_programs(0) + tl.program_id(0)
         tl.store(scales + tile, scale)
     encoded = _e4m3(_divide(values, scale, NATIVE), NATIVE)
     tl.store(codes + matrix * rows * columns + (row * columns + column), encoded, inside)
+
+
+@triton.jit(do_not_specialize=["flag"])
+def encode_rows(
+    weights: tl.tensor,
+    flags: tl.tensor,
+    flag: int,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    stride: int,
+    rows: int,
+    columns: int,
+    POWER_OF_TWO: tl.constexpr,
+    NATIVE: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    STEPS: tl.constexpr,
+) -> None:
+    """E4M3 under a float32 scale per row. Rows are read twice, in `STEPS` pieces, so they may have any width."""
+    matrix = tl.program_id(1).to(tl.int64)
+    row = tl.program_id(0) * HEIGHT + tl.arange(0, HEIGHT)[:, None]
+    largest = tl.zeros((HEIGHT, WIDTH), tl.int32)
+    for step in range(STEPS):
+        column = step * WIDTH + tl.arange(0, WIDTH)[None, :]
+        inside = (row < rows) & (column < columns)
+        values = _widen(tl.load(weights + matrix * stride + (row * columns + column), inside, other=0.0))
+        largest = tl.maximum(largest, _magnitude_bits(values))
+    peak_bits = tl.max(largest, 1)[:, None]
+    scale = _float_scale(peak_bits, POWER_OF_TWO)
+    tl.store(scales + matrix * rows + row, scale, row < rows)
+    if flags is not None:
+        tl.store(flags + flag + tl.zeros_like(row), 1, peak_bits >= EXPONENT)
+    for step in range(STEPS):
+        column = step * WIDTH + tl.arange(0, WIDTH)[None, :]
+        inside = (row < rows) & (column < columns)
+        values = _widen(tl.load(weights + matrix * stride + (row * columns + column), inside, other=0.0))
+        encoded = _e4m3(_divide(values, scale, NATIVE), NATIVE)
+        tl.store(codes + matrix * rows * columns + (row * columns + column), encoded, inside)
 
 
 @triton.jit
@@ -244,4 +326,4 @@ def measure(
     tl.store(out, tl.sum(error))
     tl.store(out + 1, tl.sum(energy))
     tl.store(out + 2, tl.maximum(tl.max(error - bound * bound * energy), 0.0))
-    tl.store(out + 3, tl.max(tl.abs(source)))
+    tl.store(out + 3, _float(tl.max(_magnitude_bits(source))))
