@@ -36,8 +36,8 @@ def main(model: str) -> None:
         trainer(tokens, labels=tokens).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-        sent = [tensor for _, tensor in sync(trainer.named_parameters(), out=engine)]
-        in_fp8 = sum(tensor.dtype == torch.float8_e4m3fn for tensor in sent)
+        sent = sync.update(trainer.named_parameters(), engine)
+        in_fp8 = sum(engine[name].dtype == torch.float8_e4m3fn for name in sent)
         print(f"step {step}: updated {len(sent)} tensors in place, {in_fp8} of them in FP8")
 
 

@@ -1,37 +1,48 @@
 """Weight updates for reinforcement learning: from a trainer's tensors to an engine's."""
 
-from collections.abc import Iterable, Iterator, Mapping
+import warnings
+import weakref
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from moeconv.dialects.stored import StoredWeight
+from moeconv import schema
+from moeconv.dialects.registry import DIALECTS
+from moeconv.dialects.spelling import ENGINES
 from moeconv.errors import MoeconvError, listing
 from moeconv.jobs.job import explained
 from moeconv.jobs.packing import packing_choice
-from moeconv.numerics.rounding import CALIBRATED_ROUNDINGS
+from moeconv.kernels.choice import parse_arch
+from moeconv.numerics.rounding import CALIBRATED_ROUNDINGS, ROUNDINGS
 from moeconv.pipeline.quantizer import choose_device
 from moeconv.plan.quantization import plan_quantization
-from moeconv.plan.selection import list_units
-from moeconv.plan.work import Experts, Linears
 from moeconv.recipe import load_recipe
 from moeconv.storage.output import REPORT
-from moeconv.sync.arrivals import Orienter, Slot, slots_of
-from moeconv.sync.assembly import Assembly, ExpertsAssembly, LinearsAssembly
-from moeconv.weights.mlps import StoredMlps
+from moeconv.sync.finite import FiniteCheck
+from moeconv.sync.inputs import Rename, Weights, renamer, whole_tensors
+from moeconv.sync.rescaling import LayerRescaling
+from moeconv.sync.targets import Targets, planned_targets, require_sendable, served_targets, why_powers_of_two
+from moeconv.sync.update import Routes, Update
 from moeconv.weights.model import Model
 from moeconv.weights.packed import PackedMlps
 from moeconv.weights.packed_model import open_any
+from moeconv.weights.rescaling import Rescaling
 
-Targets = tuple[dict[str, Any], list[tuple[StoredWeight, ...]]]  # MLPs by module, and fused sets of linears
+InputScales = Mapping[str, tuple[float, float]]
 
 
 class WeightSync:
-    """Quantizes each update as `moeconv quantize` would. It reads only `model`'s config and headers.
+    """Quantizes each update as `moeconv quantize` would. It reads none of `model`'s weights.
 
     Give the quantized or packed checkpoint that the engine serves, and updates take its form. Or give the
     unquantized one with a `format` or a `recipe`. With a `kernel`, routed experts come packed for it.
+
+    `rename` turns the trainer's names into the checkpoint's. It is a function, or replacements such as
+    `{"module.": "", "_orig_mod.": ""}`. Pass `rescale=False` if calibration rescaled the served checkpoint and the
+    trainer's weights have that rescaling already. The other arguments are flags of `moeconv quantize`.
     """
 
     @explained()
@@ -49,124 +60,183 @@ class WeightSync:
         arch: str | None = None,
         revision: str | None = None,
         family: str | Path | None = None,
+        rename: Rename | None = None,
+        rescale: bool = True,
     ) -> None:
+        self._rename = renamer(rename)
+        self._unfinished: FiniteCheck | None = None  # of an update that was not read to its end
+        for option, value in (("power_of_two_scales", power_of_two_scales), ("rescale", rescale)):
+            if value not in (None, True, False):
+                raise MoeconvError(f"{option} is {value!r}. Pass True or False.")
         source, packed = open_any(model, revision, family)
-        checkpoint = source.checkpoint
-        flags: dict[str, Any] = {
-            "dialect": dialect,
-            "engine": engine,
-            "rounding": rounding,
-            "power_of_two_scales": power_of_two_scales,
-        }
-        if format or recipe or not (source.formats or packed or kernel):
-            settings = load_recipe(recipe, format=format, **flags)
-            if settings.rounding in CALIBRATED_ROUNDINGS:
-                raise MoeconvError(
-                    f"The rounding {settings.rounding} needs text, which an update has none of. Use search."
-                )
-            self._rounding = settings.rounding, settings.power_of_two_scales
-            self._targets, linears = _planned(plan_quantization(source, settings).works)
+        is_served = not (format or recipe) and bool(source.formats or packed or kernel)
+        if is_served:
+            _check_served_options(source, dialect, engine)
+            targets = served_targets(source)
+            targets.mlps.update(packed.layers if packed else {})
+            rounding = _usable_rounding(rounding)
+            power_of_two = _served_power_of_two(source, targets, power_of_two_scales)
         else:
-            made = checkpoint.files.read_json(REPORT).get("recipe") if REPORT in checkpoint.files.sizes else None
-            given = (made if isinstance(made, dict) else {}) | {
-                key: flags[key] for key in flags if flags[key] is not None
-            }
-            self._rounding = given.get("rounding"), bool(given.get("power_of_two_scales"))
-            self._targets, linears = _as_stored(source)
-            self._targets |= packed.layers if packed else {}
+            settings = load_recipe(
+                recipe,
+                format=format,
+                dialect=dialect,
+                engine=engine,
+                rounding=rounding,
+                power_of_two_scales=power_of_two_scales,
+            )
+            rounding = _usable_rounding(settings.rounding)
+            plan = plan_quantization(source, settings)
+            targets, power_of_two = planned_targets(plan), plan.power_of_two
         if kernel:
-            choice = packing_choice(kernel, arch, choose_device(None))
-            for _, mlps in source.routed:
-                target = self._targets.get(mlps.module) or source.stored(mlps)
-                canonical = target.canonical if isinstance(target, PackedMlps) else target
-                chosen = choice.fitting(canonical.format, source.activation, canonical.has_biases)[0]
-                self._targets[mlps.module] = PackedMlps(canonical, chosen)
+            _pack_experts(source, targets, kernel, arch)
+        elif arch:
+            _no_effect(f"arch=sm{parse_arch(arch)}", "no kernel is given to pack for")
+        if packed and family:
+            _no_effect("family", "a packed checkpoint records its own")
+        if rounding == "search" and not any(fmt.search for fmt in targets.formats):
+            _no_effect("rounding=search", "only the 4-bit formats search for their scales")
+        if power_of_two_scales and not any(fmt.coding.scale_type == "f32" for fmt in targets.formats):
+            _no_effect("power_of_two_scales", "no weight has float32 block scales")
+        require_sendable(targets)
 
-        self._family = source.family
-        self._linears = {weight.name: together for together in linears for weight in together}
-        self._slots: dict[str, Slot] = {}
-        self._untouched: set[str] = set()
-        for layer in source.layers:
-            for mlps in layer.mlps:
-                slots = slots_of(source.family, layer, mlps)
-                (self._slots if mlps.module in self._targets else self._untouched).update(slots)
+        if is_served and rounding is None and _recorded_recipe(source).get("rounding") == "absmax":
+            rounding = "absmax"
+        rescalings = _rescalings(source) if is_served and rescale and source.formats else {}
+        self._routes = Routes(source, targets, rounding, power_of_two, rescalings)
 
     def __call__(
-        self,
-        weights: Iterable[tuple[str, Tensor]],
-        *,
-        input_scales: Mapping[str, tuple[float, float]] | None = None,
-        out: Mapping[str, Tensor] | None = None,
+        self, weights: Weights, *, input_scales: InputScales | None = None, out: Mapping[str, Tensor] | None = None
     ) -> Iterator[tuple[str, Tensor]]:
-        """Yield one update. Tensors that are not quantized pass through.
+        """Yield one update, which does its work only as it is iterated. Tensors that are not quantized pass through.
 
+        `weights` is a mapping, or pairs of a name and a tensor. DTensors are gathered, so all ranks must iterate.
         `input_scales` gives, by experts' module, the scales of FC1's input and FC2's. Other layers yield none.
         A tensor whose name is in `out` is written into that buffer, and the buffer is yielded.
+
+        A NaN or an infinity raises `MoeconvError`. On a CPU that happens before its tensor is yielded or written.
+        On a GPU it happens after the last tensor, so serve nothing until the iteration has ended.
         """
-        if unknown := set(input_scales or ()) - set(self._targets):
-            raise MoeconvError(f"input_scales names {listing(sorted(unknown))}. Use {listing(self._targets, 1)}.")
-        for name, tensor in self._update(weights, dict(input_scales or {})):
-            buffer = out.get(name) if out else None
-            if buffer is not None and (buffer.shape, buffer.dtype) != (tensor.shape, tensor.dtype):
-                raise MoeconvError(
-                    f"The buffer for {name} is {buffer.dtype} {list(buffer.shape)}. "
-                    f"It must be {tensor.dtype} {list(tensor.shape)}."
-                )
-            if buffer is not None:
-                buffer.detach().copy_(tensor)
-            yield name, tensor if buffer is None else buffer
+        update = Update(self._routes, self._checked_input_scales(input_scales or {}), out or {})
+        iterator = self._run(update, weights)
+        if out:
+            weakref.finalize(iterator, _warn_if_never_run, update)
+        return iterator
 
-    def _update(
-        self, weights: Iterable[tuple[str, Tensor]], input_scales: dict[str, tuple[float, float]]
-    ) -> Iterator[tuple[str, Tensor]]:
-        orienter, assemblies = Orienter(self._family), dict[str, Any]()
-        for name, given in weights:
-            tensor = given.detach()
-            if slot := self._slots.get(name):
-                target = self._targets[slot.module]
-                if slot.module not in assemblies:
-                    assemblies[slot.module] = ExpertsAssembly(target, *self._rounding)
-                assembly = assemblies[slot.module]
-                if slot.bias and not isinstance(target, PackedMlps):
-                    yield name, tensor
-                for arrival in orienter.arrivals(name, slot, tensor, target.mlps):
-                    yield from assembly.add_biases(arrival) if slot.bias else assembly.add(arrival)
-                if slot.module in input_scales:
-                    yield from assembly.input_scales(input_scales.pop(slot.module), tensor.device)
-            elif together := self._linears.get(name):
-                yield from assemblies.setdefault(together[0].name, LinearsAssembly(together, *self._rounding)).add(
-                    name, tensor
-                )
-            elif ".experts." in name and name not in self._untouched:
-                # Passing it on would put BF16 values into the engine's quantized buffers.
+    def update(
+        self, weights: Weights, out: Mapping[str, Tensor], *, input_scales: InputScales | None = None
+    ) -> list[str]:
+        """Write one whole update into the buffers `out`, and return the names that were written.
+
+        The arguments are those of a call. Every tensor needs a buffer here, since it would otherwise be lost.
+        """
+        written = []
+        for name, _ in self(weights, input_scales=input_scales, out=out):
+            if name not in out:
                 raise MoeconvError(
-                    f"{name} is no expert tensor of this model. Use names such as {next(iter(self._slots))}."
+                    f"out has no buffer for {name}, so the update stopped there. Add one, or leave that weight out."
                 )
-            else:
-                yield name, tensor
-        waiting: list[Assembly] = list(assemblies.values())
-        if alone := [name for name, _, _ in orienter.waiting.values()] + [
-            n for each in waiting for n in each.unpaired()
-        ]:
+            written.append(name)
+        return written
+
+    def _run(self, update: Update, weights: Weights) -> Iterator[tuple[str, Tensor]]:
+        update.started = True
+        earlier, self._unfinished = self._unfinished, None
+        if earlier:
+            earlier.finish("the previous, unfinished update")
+        self._unfinished = update.check
+        yield from update.run(whole_tensors(weights, self._rename))
+        self._unfinished = None
+        update.check.finish()
+        update.require_whole()
+        if update.unsent_input_scales:
+            _no_effect(f"input_scales for {listing(update.unsent_input_scales)}", "the update had no weight of theirs")
+
+    def _checked_input_scales(self, input_scales: InputScales) -> dict[str, tuple[float, float]]:
+        targets = self._routes.mlps
+        if unknown := set(input_scales) - set(targets):
+            raise MoeconvError(f"input_scales names {listing(sorted(unknown))}. Use {listing(targets, 1)}.")
+        checked, limits = {}, torch.finfo(torch.float32)
+        for module, scales in input_scales.items():
+            problem = f"input_scales gives {module} {scales!r:.60}. Give two positive, finite numbers."
+            try:
+                first, down = map(float, scales)
+            except (TypeError, ValueError) as error:
+                raise MoeconvError(problem) from error
+            if not all(limits.tiny <= scale <= limits.max for scale in (first, down)):
+                raise MoeconvError(problem)
+            if not isinstance(targets[module], PackedMlps) and not targets[module].has_input_scales:
+                _no_effect(f"input_scales for {module}", "these experts store none")
+            checked[module] = first, down
+        return checked
+
+
+def _usable_rounding(rounding: str | None) -> str | None:
+    if rounding is None:
+        return None
+    name = schema.choose(str(rounding), ROUNDINGS, "The rounding")
+    if name in CALIBRATED_ROUNDINGS:
+        raise MoeconvError(f"The rounding {name} needs text, which an update has none of. Use search.")
+    return name
+
+
+def _check_served_options(served: Model, dialect: str | None, engine: str | None) -> None:
+    if dialect is not None:
+        name = schema.choose(str(dialect), DIALECTS, "The dialect")
+        if served.declaration is None:
+            _no_effect(f"dialect={name}", "nothing is quantized")
+        elif name != served.declaration.dialect.name:
             raise MoeconvError(
-                f"The update ended without the partners of {listing(alone)}, so these were not sent. "
-                "Send an expert's gate with its up, and whole layers for stacked or packed output."
+                f"{served.checkpoint.files.label} is in the dialect {served.declaration.dialect.name}, and updates "
+                f"take its form. Leave out dialect={name}, or give a format too."
             )
+    if engine is not None:
+        name = schema.choose(str(engine), ENGINES, "The engine")
+        _no_effect(f"engine={name}", "updates take the served checkpoint's form")
 
 
-def _planned(works: Iterable[object]) -> Targets:
-    works = list(works)
-    mlps = {work.source.mlps.module: work.target for work in works if isinstance(work, Experts) and work.target.format}
-    return mlps, [work.targets for work in works if isinstance(work, Linears) and work.targets[0].format]
+def _served_power_of_two(served: Model, targets: Targets, requested: bool | None) -> bool:
+    if reason := why_powers_of_two(served, targets):
+        if requested is not None and not requested:
+            raise MoeconvError(
+                f"{served.checkpoint.files.label} needs power-of-two scales, because {reason}. "
+                "Leave out power_of_two_scales=False."
+            )
+        return True
+    if requested is None:
+        return _recorded_recipe(served).get("power_of_two_scales") is True
+    return requested
 
 
-def _as_stored(model: Model) -> Targets:
-    mlps: dict[str, StoredMlps] = {}
-    rest = {name: weight for name, weight in model.weights.items() if weight.spelling}
-    linears = []
-    for unit in list_units(model):
-        if (weights := tuple(rest.pop(name) for name in unit.weights if name in rest)) and unit.mlps:
-            mlps[unit.mlps.module] = model.stored(unit.mlps)
-        elif weights:
-            linears.append(weights)
-    return mlps, linears + [(weight,) for weight in rest.values()]
+def _recorded_recipe(served: Model) -> dict[str, Any]:
+    files = served.checkpoint.files
+    recipe = files.read_json(REPORT).get("recipe") if REPORT in files.sizes else None
+    return recipe if isinstance(recipe, dict) else {}
+
+
+def _pack_experts(source: Model, targets: Targets, kernel: str, arch: str | None) -> None:
+    choice = packing_choice(kernel, arch, choose_device(None))
+    for _, mlps in source.routed:
+        target = targets.mlps.get(mlps.module) or source.stored(mlps)
+        canonical = target.canonical if isinstance(target, PackedMlps) else target
+        chosen = choice.fitting(canonical.format, source.activation, canonical.has_biases)[0]
+        targets.mlps[mlps.module] = PackedMlps(canonical, chosen)
+
+
+def _rescalings(served: Model) -> dict[str, LayerRescaling]:
+    record = Rescaling(served.checkpoint.files)
+    rescalings = {}
+    for _, mlps in served.routed:
+        if (steps := record.steps(mlps)) is not None:
+            rescalings[mlps.module] = LayerRescaling(steps, served.activation.gated)
+    return rescalings
+
+
+def _no_effect(option: str, reason: str) -> None:
+    warnings.warn(f"WeightSync: {option} has no effect, because {reason}.", stacklevel=2)
+
+
+def _warn_if_never_run(update: Update) -> None:
+    if not update.started:
+        message = "WeightSync: nothing was written, because sync(..., out=...) was never iterated. Call sync.update()."
+        warnings.warn(message, RuntimeWarning, stacklevel=1)

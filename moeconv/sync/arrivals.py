@@ -58,15 +58,15 @@ class Orienter:
     def arrivals(self, name: str, slot: Slot, tensor: Tensor, mlps: Mlps) -> Iterator[Arrival]:
         rows, columns = mlps.shape(slot.projection)
         if slot.expert is not None:
-            _require_shape(name, tensor, [(rows, columns)])
+            require_shape(name, tensor, [(rows, columns)])
             yield Arrival(name, slot.expert, {slot.projection: tensor[None]})
             return
         rows *= len(mlps.projections) - 1 if slot.projection == "up" else 1
         if slot.bias:
-            _require_shape(name, tensor, [(mlps.count, rows)])
+            require_shape(name, tensor, [(mlps.count, rows)])
             yield self._split(name, slot, tensor, mlps)
             return
-        _require_shape(name, tensor, [(mlps.count, rows, columns), (mlps.count, columns, rows)])
+        require_shape(name, tensor, [(mlps.count, rows, columns), (mlps.count, columns, rows)])
         if rows != columns:
             self._transposed[slot.module] = tensor.shape[1] != rows
         elif len(mlps.projections) == 2:  # without a gate both are square
@@ -84,7 +84,7 @@ class Orienter:
         return Arrival(name, 0, {projection: values[:, rows] for projection, rows in halves.items()})
 
 
-def _require_shape(name: str, tensor: Tensor, shapes: list[tuple[int, ...]]) -> None:
+def require_shape(name: str, tensor: Tensor, shapes: list[tuple[int, ...]]) -> None:
     if tensor.shape not in shapes or not tensor.is_floating_point() or tensor.itemsize == 1:
         raise MoeconvError(
             f"{name} is {tensor.dtype} {list(tensor.shape)}, and the model has unquantized {list(shapes[0])}. "

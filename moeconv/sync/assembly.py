@@ -1,6 +1,8 @@
 """Collects what must be quantized, or sent, together. One of these serves one layer for one update."""
 
+import math
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -10,11 +12,10 @@ from moeconv.errors import MoeconvError
 from moeconv.families import fusing
 from moeconv.families.family import Fused
 from moeconv.layouts.packing import MATRICES
-from moeconv.numerics.backends import FASTEST
-from moeconv.numerics.formats import Format
 from moeconv.numerics.tensor import Matrices, dense
-from moeconv.pipeline.quantizer import Quantizer
-from moeconv.sync.arrivals import Arrival
+from moeconv.sync.arrivals import Arrival, require_shape
+from moeconv.sync.encoding import Encoding
+from moeconv.sync.finite import FiniteCheck
 from moeconv.weights.matrices import stored_part
 from moeconv.weights.mlps import StoredMlps
 from moeconv.weights.packed import PackedMlps
@@ -22,67 +23,71 @@ from moeconv.weights.packed import PackedMlps
 Named = Iterator[tuple[str, Tensor]]
 
 
+@dataclass
+class _Partners:
+    """Stacks that are quantized together, and the trainer's name for each."""
+
+    stacks: dict[str, Tensor] = field(default_factory=dict)
+    names: dict[str, str] = field(default_factory=dict)
+
+
 class Assembly:
-    def __init__(self, rounding: str | None, power_of_two: bool) -> None:
-        self._rounding, self._power_of_two = rounding, power_of_two
-        self._held: dict[int, tuple[list[str], dict[str, Tensor]]] = {}  # by expert: names given, and their values
+    def __init__(self, encoding: Encoding | None, check: FiniteCheck) -> None:
+        self._encoding, self._check = encoding, check  # without an encoding, experts are packed in BF16
+        self._held: dict[int, _Partners] = {}  # by expert
 
-    def quantize(self, stacks: dict[str, Tensor], fmt: Format | None) -> Mapping[str, Matrices]:
-        if fmt is None:
-            return {name: stack.bfloat16() for name, stack in stacks.items()}
-        backend = FASTEST[next(iter(stacks.values())).device.type]
-        return Quantizer(backend, self._rounding, self._power_of_two).quantize(stacks, stacks, fmt)
-
-    def paired(self, arrival: Arrival, partners: list[str], fmt: Format | None) -> dict[str, Tensor]:
-        """Stacks that share a global scale wait for each other. Empty while they do."""
-        if not (fmt and fmt.coding.global_scale) or not set(arrival.stacks) < set(partners):
-            return arrival.stacks
-        names, stacks = self._held.pop(arrival.first, ([], {}))
-        if arrival.name in names:
+    def quantize(self, arrival: Arrival, partners: list[str]) -> Mapping[str, Matrices]:
+        """Stacks that share a global scale wait for each other. The result is empty while they do."""
+        if self._encoding is None:
+            # Copies, because the trainer may reuse its buffer before the layer is whole.
+            copies = {key: stack.to(torch.bfloat16, copy=True) for key, stack in arrival.stacks.items()}
+            for stack in copies.values():
+                self._check.scan(arrival.name, stack)
+            return copies
+        if not self._encoding.format.coding.global_scale or not set(arrival.stacks) < set(partners):
+            return self._encoding.quantize(arrival.stacks, dict.fromkeys(arrival.stacks, arrival.name), self._check)
+        held = self._held.pop(arrival.first, _Partners())
+        if arrival.name in held.names.values():
             raise MoeconvError(f"{arrival.name} came twice in one update. Send each tensor once.")
-        if len(stacks) + 1 == len(partners):
-            return stacks | arrival.stacks
-        copies = {name: stack.clone() for name, stack in arrival.stacks.items()}  # the trainer may reuse its buffer
-        self._held[arrival.first] = [*names, arrival.name], stacks | copies
+        held.names |= dict.fromkeys(arrival.stacks, arrival.name)
+        if len(held.names) == len(partners):
+            return self._encoding.quantize(held.stacks | arrival.stacks, held.names, self._check)
+        held.stacks |= {key: stack.clone() for key, stack in arrival.stacks.items()}
+        self._held[arrival.first] = held
         return {}
 
     def unpaired(self) -> list[str]:
-        return [name for names, _ in self._held.values() for name in names]
+        return [name for held in self._held.values() for name in held.names.values()]
 
 
 class LinearsAssembly(Assembly):
-    def __init__(self, targets: tuple[StoredWeight, ...], rounding: str | None, power_of_two: bool) -> None:
-        super().__init__(rounding, power_of_two)
+    def __init__(self, targets: tuple[StoredWeight, ...], encoding: Encoding, check: FiniteCheck) -> None:
+        super().__init__(encoding, check)
         self._targets = {weight.name: weight for weight in targets}
 
     def add(self, name: str, tensor: Tensor) -> Named:
-        fmt = self._targets[name].format
-        if tensor.shape != self._targets[name].shape:
-            raise MoeconvError(
-                f"{name} is {list(tensor.shape)}, not {list(self._targets[name].shape)}. Gather it whole."
-            )
-        if stacks := self.paired(Arrival(name, 0, {name: tensor[None]}), list(self._targets), fmt):
-            for each, quantized in self.quantize(stacks, fmt).items():
-                yield from _canonical([self._targets[each]], quantized)
+        require_shape(name, tensor, [self._targets[name].shape])
+        for key, quantized in self.quantize(Arrival(name, 0, {name: tensor[None]}), list(self._targets)).items():
+            yield from _canonical([self._targets[key]], quantized)
 
 
 class ExpertsAssembly(Assembly):
     """Per-expert output leaves at once. Stacked output waits until FC1, or FC2, has all its experts."""
 
-    def __init__(self, target: StoredMlps | PackedMlps, rounding: str | None, power_of_two: bool) -> None:
-        super().__init__(rounding, power_of_two)
+    def __init__(self, target: StoredMlps | PackedMlps, encoding: Encoding | None, check: FiniteCheck) -> None:
+        super().__init__(encoding, check)
         self._packed = target if isinstance(target, PackedMlps) else None
         self._canonical = target.canonical if isinstance(target, PackedMlps) else target
-        self._mlps, self._format = target.mlps, target.format
+        self._mlps = target.mlps
         self._parts: dict[str, dict[int, Matrices]] = {name: {} for name in target.mlps.projections}
 
     def add(self, arrival: Arrival) -> Named:
         first_matrix = [name for name in self._mlps.projections if name != "down"]
-        if not (stacks := self.paired(arrival, first_matrix, self._format)):
+        if not (stacks := self.quantize(arrival, first_matrix)):
             return
-        for projection, quantized in self.quantize(stacks, self._format).items():
+        for projection, quantized in stacks.items():
             if self._packed or self._mlps.fused:
-                self._parts[projection][arrival.first] = quantized if self._format else stacks[projection].clone()
+                self._parts[projection][arrival.first] = quantized
             else:
                 chosen = range(arrival.first, arrival.first + quantized.shape[0])
                 yield from _canonical(self._canonical.of(projection, chosen), quantized)
@@ -103,7 +108,10 @@ class ExpertsAssembly(Assembly):
                 continue
             for stack in self._canonical.stacks:
                 if (stack == "down") == (matrix == "fc2") and self._canonical.has_input_scales:
-                    yield from _deal(self._canonical.of(stack), "input_scale", values)
+                    weights = self._canonical.of(stack)
+                    # Stacked experts may have one input scale for all.
+                    count = len(weights) * math.prod(weights[0].parts["input_scale"].shape)
+                    yield from _deal(weights, "input_scale", values[:count])
 
     def unpaired(self) -> list[str]:
         incomplete = [name for name, parts in self._parts.items() if parts]

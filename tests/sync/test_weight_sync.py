@@ -1,5 +1,10 @@
+import base64
+import json
+import os
 import random
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -7,8 +12,8 @@ import torch
 
 import moeconv
 from moeconv import MoeconvError, WeightSync
-from tests.support.checkpoints import EXPERT, assert_same_tensors, load
-from tests.support.weights import FORMATS
+from tests.support.checkpoints import EXPERT, assert_same_tensors, decode, edited, load, read_json
+from tests.support.weights import FORMATS, relative_error
 
 MODULE = "model.layers.1.mlp.experts"
 PACKED = {"kernel": "trtllm", "arch": "sm100"}
@@ -113,11 +118,117 @@ def test_writing_into_a_loaded_layer(qwen, converted):
         ({f"module.{EXPERT}.up_proj.weight": torch.zeros(128, 256)}, {}, "no expert tensor of this model"),
         ({"lm_head.weight": torch.zeros(2)}, {"out": {"lm_head.weight": torch.zeros(3)}}, "The buffer for lm_head"),
         ({}, {"input_scales": {"nowhere": (1, 1)}}, "input_scales names nowhere"),
+        ({}, {"input_scales": {MODULE: (1, float("nan"))}}, "two positive, finite numbers"),
+        ({}, {"input_scales": {MODULE: (0, 1)}}, "two positive, finite numbers"),
+        ({}, {"input_scales": {MODULE: 1}}, "two positive, finite numbers"),
+        ({"lm_head._extra_state": None}, {}, "not a tensor"),
+        ({"lm_head.weight": torch.zeros(2, device="meta")}, {}, "on the device meta"),
     ],
 )
 def test_bad_updates(qwen, weights, options, message):
     with pytest.raises(MoeconvError, match=message):
         list(WeightSync(qwen, format="mxfp8")(weights.items(), **options))
+
+
+def test_an_update_into_buffers(qwen, converted):
+    served = converted("mxfp8")
+    sync, buffers = WeightSync(served), {name: torch.zeros_like(tensor) for name, tensor in load(served).items()}
+    masters = {name: tensor.float() for name, tensor in load(qwen).items()}
+    with pytest.warns(RuntimeWarning, match="never iterated"):
+        sync(masters, out=buffers)
+    assert sorted(sync.update(masters, buffers)) == sorted(buffers)
+    assert_same_tensors(buffers, load(served))
+    with pytest.raises(MoeconvError, match="no buffer for lm_head"):
+        sync.update(masters, without(buffers, "lm_head"))
+    with pytest.raises(MoeconvError, match="named_parameters"):
+        sync.update(masters.values(), buffers)
+
+
+def test_names_under_wrappers(qwen):
+    weights = {f"module.{name}".replace(".self_attn", "._orig_mod.self_attn"): t for name, t in load(qwen).items()}
+    weights["module.submodule.weight"] = torch.ones(1)
+    plain = WeightSync(qwen, recipe="qwen3-mxfp8")
+    expected = received(plain(load(qwen))) | {"submodule.weight": torch.ones(1)}
+    for rename in ({"module.": "", "_orig_mod.": ""}, lambda name: name[7:].replace("_orig_mod.", "")):
+        assert_same_tensors(received(WeightSync(qwen, recipe="qwen3-mxfp8", rename=rename)(weights)), expected)
+    with pytest.raises(MoeconvError, match=r"Use names such as model.layers.0.self_attn.\w_proj.weight.*rename"):
+        list(plain(without(weights, ".experts.")))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
+def test_dtensors_from_fsdp2(qwen, converted, tmp_path):
+    command = [sys.executable, "-m", "tests.sync.fsdp_rank", str(qwen), str(tmp_path)]
+    settings = {"env": os.environ | {"GLOO_SOCKET_IFNAME": "lo"}, "cwd": Path(__file__).parents[2]}
+    ranks = [subprocess.Popen([*command, rank], **settings) for rank in "01"]
+    try:
+        assert [rank.wait(timeout=180) for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    for rank in "01":
+        assert_same_tensors(load(tmp_path / rank), load(converted("mxfp8")))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"rounding": "bogus"}, "The rounding 'bogus' is unknown"),
+        ({"rounding": "GPTQ"}, "needs text"),
+        ({"dialect": "bogus"}, "The dialect 'bogus' is unknown"),
+        ({"dialect": "modelopt"}, "is in the dialect native"),
+        ({"engine": "bogus"}, "The engine 'bogus' is unknown"),
+        ({"arch": "sm1"}, "The architecture 'sm1' is unknown"),
+        ({"power_of_two_scales": "no"}, "Pass True or False"),
+        ({"power_of_two_scales": False}, "scale_fmt: ue8m0"),
+        ({"rename": "module."}, "Give a function, or replacements"),
+    ],
+)
+def test_bad_options(converted, options, message):
+    with pytest.raises(MoeconvError, match=message):
+        WeightSync(converted("fp8-block", power_of_two_scales=True), **options)
+
+
+@pytest.mark.parametrize(
+    "options", [{"rounding": "search"}, {"power_of_two_scales": True}, {"arch": "sm90"}, {"engine": "vllm"}], ids=str
+)
+def test_options_without_effect_say_so(converted, options):
+    with pytest.warns(UserWarning, match=f"{next(iter(options))}.* has no effect"):
+        WeightSync(converted("mxfp8"), **options)
+
+
+def test_input_scales_without_effect_say_so(qwen, converted):
+    for fmt, weights in (("mxfp8", load(qwen)), ("nvfp4", {})):
+        with pytest.warns(UserWarning, match=f"input_scales for {MODULE} has no effect"):
+            list(WeightSync(converted(fmt))(weights, input_scales={MODULE: (1, 1)}))
+
+
+@pytest.mark.parametrize("power_of_two", [True, False])
+def test_the_config_alone_asks_for_powers_of_two(qwen, converted, power_of_two, tmp_path):
+    served = edited(converted("fp8-block", power_of_two_scales=power_of_two), tmp_path)  # which leaves out the report
+    assert_same_tensors(received(WeightSync(served)(load(qwen))), load(served))
+
+
+@pytest.mark.parametrize("name", ["qwen3_moe", "nemotron_h"])
+def test_a_rescaled_checkpoint_gets_rescaled_updates(speaking, texts, name, tmp_path):
+    source, served, packed = speaking(name), tmp_path / "served", tmp_path / "packed"
+    small = {"samples": 8, "sequence_length": 32, "generated_samples": 0, "device": "cpu"}
+    moeconv.quantize(source, served, format="nvfp4", calibration=texts[0], **small)
+    module, text = next(iter(read_json(served, "moeconv-rescaling.json")["layers"].items()))
+    steps = torch.randint(-24, 25, (len(base64.b64decode(text)),), generator=torch.Generator().manual_seed(0))
+    record = {"version": 1, "layers": {module: base64.b64encode(steps.to(torch.int8).numpy().tobytes()).decode()}}
+    (served / "moeconv-rescaling.json").write_text(json.dumps(record))
+
+    weights, factors = load(source), 2 ** (steps.view(-1, 128)[2] / 16)
+    for rescale, applied in ((True, factors), (False, torch.ones_like(factors))):
+        update = received(WeightSync(served, rescale=rescale)(shuffled(weights), input_scales={module: (1, 1)}))
+        divisors = applied if name == "qwen3_moe" else applied.sqrt()
+        up, down = f"{module}.2.up_proj", f"{module}.2.down_proj"
+        assert relative_error(decode(update, up), weights[f"{up}.weight"] / divisors[:, None]) < 0.1
+        assert relative_error(decode(update, down), weights[f"{down}.weight"] * applied) < 0.1
+        assert float(update[f"{down}.input_scale"]) == pytest.approx(2**1.5 if rescale else 1)
+
+    moeconv.pack(served, packed, **PACKED)
+    assert_same_tensors(received(WeightSync(packed)(weights)), received(WeightSync(served, **PACKED)(weights)))
 
 
 def test_the_example_runs(capsys, monkeypatch):
