@@ -1,9 +1,19 @@
 """What an evaluation measured. It is stored as `moeconv-eval.json`; docs/reports.md describes the keys."""
 
+import math
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 EVALUATION_VERSION = 1
+# With fewer predictions, a fault that spoils 3% of all tokens would go unseen in more than one run of twenty.
+MIN_TOKENS = 100
+
+
+def binomial_error(share: float, tokens: int) -> float:
+    """The standard error of a share. Two more tokens on each side keep it above zero at 0% and at 100%."""
+    tokens = max(tokens, 1)
+    adjusted = (min(max(0.0, share), 1.0) * tokens + 2) / (tokens + 4)
+    return math.sqrt(adjusted * (1 - adjusted) / tokens)
 
 
 @dataclass(frozen=True)
@@ -27,6 +37,8 @@ class TextResult:
     source_perplexity: Estimate
     max_kl: float
     passed: bool
+    text_digest: str | None = None  # the SHA-256 of the text's file; None for a data set
+    calibration_text: bool | None = None  # whether the model was calibrated on it; None in older results
 
 
 @dataclass(frozen=True)
@@ -54,7 +66,8 @@ class Evaluation:
         return all(each.passed for each in self.texts) and all(each.passed for each in self.tasks)
 
     def to_dict(self) -> dict[str, Any]:
-        return {"evaluation_version": EVALUATION_VERSION, "passed": self.passed, **asdict(self)}
+        known = asdict(self, dict_factory=lambda items: {key: value for key, value in items if value is not None})
+        return {"evaluation_version": EVALUATION_VERSION, "passed": self.passed, **known}
 
     def tables(self) -> list[list[list[str]]]:
         texts = [
@@ -72,12 +85,13 @@ class Evaluation:
             ]
         ]
         for text in self.texts:
-            shares = text.top1_agreement.show(".1%"), text.routing_changed.show(".1%")
+            shares = _percent(text.top1_agreement, text.tokens), _percent(text.routing_changed, text.tokens)
             perplexities = text.perplexity.show(".4g"), text.source_perplexity.show(".4g")
             kl = text.kl.show(".4f"), f"{text.max_kl:g}"
-            texts.append(
-                [text.text, f"{text.tokens:,}", text.activations, *kl, *shares, *perplexities, _verdict(text.passed)]
-            )
+            name = f"{text.text} (calibration text)" if text.calibration_text else text.text
+            # An older release stored a pass on any number of tokens.
+            verdict = "too few tokens" if text.passed and text.tokens < MIN_TOKENS else _verdict(text.passed)
+            texts.append([name, f"{text.tokens:,}", text.activations, *kl, *shares, *perplexities, verdict])
         tasks = [
             [
                 "Task",
@@ -108,6 +122,12 @@ class Evaluation:
                 ]
             )
         return [rows for rows in (texts, tasks) if len(rows) > 1]
+
+
+def _percent(share: Estimate, tokens: int) -> str:
+    """The error shown is never 0.0%, nor below the binomial's, as one that an older release stored may be."""
+    error = max(binomial_error(share.value, tokens), share.standard_error, 0.001)
+    return Estimate(share.value, error).show(".1%")
 
 
 def _verdict(passed: bool) -> str:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from lm_eval.api.model import TemplateLM
+from lm_eval.models.utils import normalize_gen_kwargs
 
 from moeconv.errors import MoeconvError
 from moeconv.inference.generation import generate
@@ -54,9 +55,9 @@ class HarnessModel(TemplateLM):
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
         """Greedily, so that the two models' answers can be paired."""
         answers: dict[tuple[int, ...], list[int]] = {}
-        settings = [request.args[1] for request in requests]
-        steps = min(max(each.get("max_gen_toks", 256) for each in settings), self._longest // 2)
-        stops = [[until] if isinstance(until := each.get("until", []), str) else until for each in settings]
+        settings = [normalize_gen_kwargs(request.args[1]) for request in requests]
+        steps = min(max(each["max_gen_toks"] for each in settings), self._longest // 2)
+        stops = [each["until"] for each in settings]
         common = [stop for stop in stops[0] if all(stop in each for each in stops)]
         prompts = [tuple(self.tok_encode(request.args[0])[steps - self._longest :]) for request in requests]
         for batch in self._batches(list(dict.fromkeys(prompts)), steps):
@@ -66,7 +67,7 @@ class HarnessModel(TemplateLM):
             )  # fmt: skip
             answers |= zip(batch, continuations, strict=True)
         return [
-            self._cut(answers[prompt][: each.get("max_gen_toks", 256)], until)[0]
+            self._cut(answers[prompt][: each["max_gen_toks"]], until)[0]
             for prompt, each, until in zip(prompts, settings, stops, strict=True)
         ]
 

@@ -1,8 +1,9 @@
 """Runs lm-eval's tasks, and returns each sample's score."""
 
 import contextlib
+import os
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -41,7 +42,17 @@ def server_model(url: str, name: str, tokenizer: Any) -> Any:
     """An OpenAI-compatible server's completions endpoint."""
     models = require_extra("lm_eval.models.openai_completions", "eval")
     base = url.rstrip("/").removesuffix("/completions").removesuffix("/v1")
-    served = models.LocalCompletionsAPI(
+    normalized = require_extra("lm_eval.models.utils", "eval").normalize_gen_kwargs
+
+    class ServedModel(models.LocalCompletionsAPI):  # type: ignore[name-defined]
+        def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> Any:
+            """lm-eval's client reads only two of the four names that a task may give its limit of tokens."""
+            requests = [
+                replace(request, arguments=(request.args[0], normalized(request.args[1]))) for request in requests
+            ]
+            return super().generate_until(requests, disable_tqdm)
+
+    served = ServedModel(
         model=name,
         base_url=f"{base}/v1/completions",
         tokenizer_backend=None,
@@ -118,6 +129,7 @@ class Tasks:
 
 
 def _existing(path: str) -> Path:
-    if not (file := Path(path.strip()).expanduser()).is_file():
+    file = Path(os.path.expanduser(path.strip()))  # noqa: PTH111 (pathlib raises at an unknown user)
+    if not file.is_file():
         raise MoeconvError(f"{path} is not a file. Check the path in --tasks.")
     return file.resolve()

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from moeconv.evaluation_report import Estimate, TextResult
+from moeconv.evaluation_report import Estimate, TextResult, binomial_error
 from moeconv.inference.divergence import compare_predictions
 from moeconv.inference.runner import Routed, Runner
 from moeconv.progress import Progress
@@ -44,8 +44,8 @@ def measure_text(name: str, rows: Tensor, source: Pass, quantized: Pass, activat
     kl = _mean(compared.kl.nan_to_num(1e9, 1e9))
     return TextResult(
         name, compared.kl.numel(), activations, kl,
-        top1_agreement=_mean(compared.same_top),
-        routing_changed=_mean((source.routes != quantized.routes).any(3).double().mean(0)),
+        top1_agreement=_share(compared.same_top),
+        routing_changed=_share((source.routes != quantized.routes).any(3).double().mean(0)),
         perplexity=_exponential(_mean(compared.loss)),
         source_perplexity=_exponential(_mean(compared.source_loss)),
         max_kl=max_kl, passed=kl.value <= max_kl,
@@ -55,7 +55,14 @@ def measure_text(name: str, rows: Tensor, source: Pass, quantized: Pass, activat
 def _mean(values: Tensor) -> Estimate:
     flat = values.flatten()
     spans = torch.stack([span.mean() for span in flat.tensor_split(max(len(flat) // _SPAN, 2))])
-    return Estimate(float(flat.mean()), float(spans.std() / len(spans) ** 0.5))
+    # A few spans may agree by chance, so the error is at least what independent tokens would give.
+    error = max(spans.std() / len(spans) ** 0.5, flat.std() / len(flat) ** 0.5)
+    return Estimate(float(flat.mean()), float(error))
+
+
+def _share(values: Tensor) -> Estimate:
+    mean = _mean(values)
+    return Estimate(mean.value, max(mean.standard_error, binomial_error(mean.value, values.numel())))
 
 
 def _exponential(loss: Estimate) -> Estimate:

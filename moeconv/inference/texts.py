@@ -1,6 +1,8 @@
 """Turns a file or a Hub data set into rows of token ids."""
 
 import json
+import os
+import re
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
@@ -18,6 +20,7 @@ _TEXT_KEYS, _CHAT_KEYS = ("text", "content", "article"), ("messages", "conversat
 _ROLES = {"human": "user", "gpt": "assistant"}  # as ShareGPT names them
 _MOST_RECORDS = 20_000  # of a data set, which may be endless
 _CHARACTERS_PER_TOKEN = 12  # generously: more than this is not tokenized
+_LONE_SURROGATE = re.compile("[\ud800-\udfff]")  # JSON can hold half of an emoji, and no tokenizer takes that
 
 
 def load_tokenizer(model: Model, trust_remote_code: bool = False) -> Any:
@@ -41,7 +44,7 @@ def token_rows(source: str | Path, tokenizer: Any, samples: int, length: int) ->
         raise MoeconvError(
             f"{samples} samples of {length} tokens hold nothing to predict. Raise --samples or --sequence-length."
         )
-    path = Path(source).expanduser()
+    path = Path(os.path.expanduser(source))  # noqa: PTH111 (pathlib raises at an unknown user)
     if path.is_file():
         records = _read_file(path)
     elif is_hub_id(str(source).partition(":")[0]) and not path.suffix.lower().startswith((".txt", ".json")):
@@ -51,6 +54,7 @@ def token_rows(source: str | Path, tokenizer: Any, samples: int, length: int) ->
             f"{source} is neither a file nor a data set such as owner/name[:config[:split]]. Check the path."
         )
     texts = [text for where, record in records if (text := _render(record, tokenizer, where)).strip()]
+    texts = [_LONE_SURROGATE.sub("\N{REPLACEMENT CHARACTER}", text) for text in texts]
     size, wanted = 4 * length * _CHARACTERS_PER_TOKEN, samples * length * _CHARACTERS_PER_TOKEN
     if len(texts) == 1:
         pieces, joint = [texts[0][start : start + size] for start in range(0, len(texts[0]), size)], []

@@ -2,8 +2,10 @@
 
 import gc
 import math
+import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +16,8 @@ from moeconv.evaluation import hypothesis
 from moeconv.evaluation.on_tasks import Tasks, TaskSpec, server_model
 from moeconv.evaluation.on_text import Pass, measure_text
 from moeconv.evaluation.serving import fits_in_memory, serving_runner
-from moeconv.evaluation_report import Evaluation, TaskResult, TextResult
+from moeconv.evaluation.text_identity import TextIdentity, merged, with_distinct_names
+from moeconv.evaluation_report import MIN_TOKENS, Evaluation, TaskResult, TextResult
 from moeconv.inference.runner import Runner
 from moeconv.inference.texts import load_tokenizer, require_known_tokens, token_rows
 from moeconv.jobs.job import explained
@@ -22,7 +25,7 @@ from moeconv.kernels.choice import KernelChoice
 from moeconv.numerics.formats import all_formats
 from moeconv.pipeline.quantizer import choose_device
 from moeconv.progress import Progress
-from moeconv.publishing.records import read_evaluation
+from moeconv.publishing.records import read_evaluation, read_report
 from moeconv.storage.output import EVALUATION, REPORT, json_bytes, replace_file
 from moeconv.weights.model import Model, open_model
 
@@ -55,13 +58,15 @@ def evaluate(
 ) -> Evaluation:
     """The arguments are the flags of `moeconv eval`. In moeconv's own output, the result is also stored."""
     texts = [text] if isinstance(text, str | Path) else list(text)
-    specs = [TaskSpec.parse(item) for item in _items(tasks)]
-    references = _references(_items(reference), [spec.name for spec in specs])
+    specs = list(dict.fromkeys(TaskSpec.parse(item) for item in _items(tasks)))
+    names = [spec.name for spec in specs]
+    references = _references(_items(reference), names)
     problems = {
         "Say what to measure on, with --text FILE or --tasks NAMES.": not texts and not specs,
         "--text compares with the source. Pass --source.": texts and not source,
         "A task needs something to compare with. Pass --source, or --reference TASK=SCORE.": not source
         and len(references) < len(specs),
+        "Two of --tasks have one name. Give each a YAML file with a name of its own.": len(set(names)) < len(names),
         "--server answers tasks only. Pass --tasks.": server and not specs,
         "--max-kl must be a number, 0 or more.": max_kl is not None and not 0 <= max_kl < math.inf,
         "--limit must be 1 or more.": limit is not None and limit < 1,
@@ -98,7 +103,7 @@ def evaluate(
     results = Evaluation()
     if original and texts:
         length = min(sequence_length, subject.config.count("max_position_embeddings") or sequence_length)
-        rows = {Path(each).name: token_rows(each, tokenizer, samples, length) for each in texts}
+        rows = {TextIdentity.of(path): _enough_rows(path, tokenizer, samples, length) for path in texts}
         results.texts.extend(
             _on_texts(
                 rows, runner(original)[0], *runner(subject), _limit(subject) if max_kl is None else max_kl, progress
@@ -113,20 +118,35 @@ def evaluate(
     return results
 
 
+def _enough_rows(text: str | Path, tokenizer: Any, samples: int, length: int) -> torch.Tensor:
+    rows = token_rows(text, tokenizer, samples, length)
+    if (predicted := rows[:, 1:].numel()) < MIN_TOKENS:
+        raise MoeconvError(
+            f"{text} gives {predicted} tokens to predict, and a verdict needs {MIN_TOKENS}. "
+            "Give a longer text, or raise --samples or --sequence-length."
+        )
+    return rows
+
+
 def _on_texts(
-    texts: dict[str, torch.Tensor],
+    texts: dict[TextIdentity, torch.Tensor],
     source: Runner,
     quantized: Runner,
     activations: str,
     max_kl: float,
     progress: Progress,
 ) -> list[TextResult]:
+    report = read_report(quantized.model.checkpoint.files)
     results = []
-    for name, rows in texts.items():
+    for text, rows in texts.items():
+        was_seen = text.was_calibrated_on(report.calibration if report else None)
+        if was_seen:
+            progress.notice(f"The model was calibrated on {text.name}, so this result flatters it. Use other text too.")
         require_known_tokens(rows, quantized.model)
         ours = Pass.over(quantized, rows, progress)
-        results.append(measure_text(name, rows, Pass.over(source, rows, progress), ours, activations, max_kl))
-    return results
+        result = measure_text(text.name, rows, Pass.over(source, rows, progress), ours, activations, max_kl)
+        results.append(replace(result, text_digest=text.digest, calibration_text=was_seen))
+    return with_distinct_names(results)
 
 
 def _on_task(
@@ -185,10 +205,11 @@ def _references(items: list[str], names: list[str]) -> dict[str, float]:
 def _store(model: Model, new: Evaluation, given: str | Path) -> None:
     """Beside results on other texts and tasks. Another tool's folder, or the Hub's cache, stays as it is."""
     files = model.checkpoint.files
-    if REPORT not in files.sizes or files.revision or not Path(given).expanduser().is_dir():
+    folder = Path(os.path.expanduser(given))  # noqa: PTH111 (pathlib raises at an unknown user)
+    if REPORT not in files.sizes or files.revision or not folder.is_dir():
         return
     old = read_evaluation(files) or Evaluation()
-    texts = {(each.text, each.activations): each for each in (*old.texts, *new.texts)}
+    texts = merged(old.texts, new.texts)
     tasks = {each.task: each for each in (*old.tasks, *new.tasks)}
     with suppress(PermissionError):
-        replace_file(files.folder / EVALUATION, json_bytes(Evaluation([*texts.values()], [*tasks.values()]).to_dict()))
+        replace_file(files.folder / EVALUATION, json_bytes(Evaluation(texts, [*tasks.values()]).to_dict()))

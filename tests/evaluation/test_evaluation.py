@@ -3,6 +3,7 @@ import shutil
 import threading
 import weakref
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -12,9 +13,10 @@ import moeconv
 from moeconv import MoeconvError
 from moeconv.cli import main
 from moeconv.evaluation import hypothesis
-from moeconv.evaluation.on_tasks import TaskSpec
+from moeconv.evaluation.on_tasks import TaskSpec, server_model
 from moeconv.evaluation.serving import rounded_inputs, serving_runner
 from moeconv.inference.texts import load_tokenizer, token_rows
+from moeconv.progress import Progress
 from moeconv.weights.model import open_model
 from tests.support.checkpoints import edited, read_json
 from tests.support.corpus import exchange
@@ -148,10 +150,44 @@ def test_tests_that_could_not_fail_are_refused():
 @pytest.mark.parametrize("metric", KINDS)
 def test_a_local_task(speaking, own, task, metric, tmp_path):
     folder, given = own("mxfp8"), {"source": speaking("qwen3_moe"), "tasks": task(metric), "device": "cpu"}
-    (result,) = moeconv.evaluate(given["source"], **given).tasks
-    assert (result.passed, result.test, result.samples, result.score) == (True, "paired", 60, result.reference)
+    (result,) = moeconv.evaluate(folder, **given).tasks
+    assert (result.passed, result.test, result.samples) == (True, "paired", 60)
+    assert read_json(folder, "moeconv-eval.json")["tasks"][0]["score"] == result.score
     assert result.reference == 100 or metric == "exact_match"
     assert not moeconv.evaluate(edited(folder, tmp_path / "bad", exchange("gate_proj", "up_proj")), **given).passed
+
+
+@pytest.mark.parametrize("key", ["max_gen_toks", "max_new_tokens", "max_tokens", "max_completion_tokens"])
+def test_a_task_limits_its_answers_under_any_name(speaking, key, monkeypatch):
+    from lm_eval.api.instance import Instance
+
+    from moeconv.evaluation.harness_model import HarnessModel
+
+    model, requests = open_model(speaking("qwen3_moe")), [Instance("generate_until", {}, ("w1 w2", {key: 3}), 0)]
+    tokenizer = load_tokenizer(model)
+    runner, _ = serving_runner(model, torch.device("cpu"), False)
+    runner.logits = lambda hidden: torch.eye(len(WORDS))[[WORDS.index("yes")]]  # so that it never stops by itself
+    assert HarnessModel(runner, tokenizer, Progress()).generate_until(requests) == ["yes yes yes"]
+
+    sent = []
+
+    def post(url, json, **_):
+        sent.append(json)
+        return Mock(json=lambda: {"choices": [{"index": 0, "text": "w3"}]})
+
+    monkeypatch.setattr("requests.post", post)
+    assert server_model("http://127.0.0.1:1", "name", tokenizer).generate_until(requests) == ["w3"]
+    assert [(name, value) for name, value in sent[0].items() if "max" in name] == [("max_tokens", 3)]
+
+
+def test_tasks_that_cannot_be_told_apart_or_found(speaking, tmp_path):
+    for name in "ab":
+        (tmp_path / f"{name}.jsonl").touch()
+    source = speaking("qwen3_moe")
+    with pytest.raises(MoeconvError, match="have one name"):
+        moeconv.evaluate(source, source=source, tasks=[f"gsm8k={tmp_path}/{name}.jsonl" for name in "ab"])
+    with pytest.raises(MoeconvError, match="is not a file"):
+        TaskSpec.parse("~nouser/task.yaml")
 
 
 def test_one_model_is_in_memory_at_a_time(speaking, task, monkeypatch):

@@ -40,6 +40,8 @@ def read(speaking, tmp_path):
             f"user : {A} assistant : {B}",
         ),
         ("a.jsonl", json.dumps({"question": A, "answer": B}), f"{A} {B}"),
+        ("a.jsonl", json.dumps({"text": f"{A} \ud83d {B}"}), f"{A} <unk> {B}"),
+        ("a.jsonl", json.dumps([{"role": "user", "content": f"{A} \udc00 {B}"}]), f"user : {A} <unk> {B}"),
     ],
 )
 def test_files_as_people_save_them(read, name, content, expected):
@@ -55,6 +57,7 @@ def test_files_as_people_save_them(read, name, content, expected):
         ("a.jsonl", '{"text": "a"}\n\n{"body": "b"}', 'line 3 has neither "text" nor "messages"'),
         ("a.jsonl", '{"messages": [{"content": "a"}]}', "Give each a role"),
         ("some/where.txt", None, "neither a file nor a data set"),
+        ("~nouser/where.txt", None, "neither a file nor a data set"),
     ],
 )
 def test_faulty_files(read, name, content, message):
