@@ -79,18 +79,15 @@ def test_rescaling_keeps_the_function(activation):
 def test_a_model_that_is_calibrated_twice_agrees_with_both_of_its_sources(speaking, texts, tmp_path):
     source = speaking("qwen3_moe")
     moeconv.quantize(source, tmp_path / "once", format="nvfp4", calibration=texts[0], **SMALL)
-    moeconv.dequantize(tmp_path / "once", tmp_path / "bf16")
-    (tmp_path / "recipe.toml").write_text("keep_first_layers = 1")
-    moeconv.quantize(
-        tmp_path / "bf16",
-        tmp_path / "twice",
-        format="nvfp4",
-        recipe=tmp_path / "recipe.toml",
-        calibration=texts[1],
-        **SMALL,
-    )
+    again = {"format": "nvfp4", "calibration": texts[1], **SMALL}
+    moeconv.quantize(tmp_path / "once", tmp_path / "twice", **again)
     assert not faults(tmp_path / "twice", source)
-    assert not faults(tmp_path / "twice", tmp_path / "bf16")
+    assert not faults(tmp_path / "twice", tmp_path / "once")
+
+    (tmp_path / "recipe.toml").write_text("keep_first_layers = 1")
+    moeconv.quantize(tmp_path / "once", tmp_path / "partly", recipe=tmp_path / "recipe.toml", **again)
+    before, after = (read_json(tmp_path / name, "moeconv-rescaling.json")["layers"] for name in ("once", "partly"))
+    assert [after[module] == before[module] for module in before] == [True, False]
 
 
 def test_an_expert_that_saw_no_tokens(family, texts, tmp_path):

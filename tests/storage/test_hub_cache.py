@@ -102,5 +102,5 @@ def test_only_a_snapshot_of_the_cache_has_a_revision(qwen, path, name, revision,
 
 
 def test_the_home_of_an_unknown_user():
-    with pytest.raises(MoeconvError, match="neither a folder nor a Hub id"):
+    with pytest.raises(MoeconvError, match="unknown home folder"):
         locate("~no-such-user/x")
