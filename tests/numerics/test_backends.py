@@ -1,3 +1,5 @@
+import importlib.util
+
 import pytest
 import torch
 from hypothesis import given
@@ -102,3 +104,13 @@ def test_the_cpu_encodes_and_measures_every_readable_coding(fmt, rounding, dtype
     result.codes.view(torch.uint8)[:, 3, :16] = 0x77
     actual, expected = (load_backend(name).measure(weights, result) for name in ("cpu", "torch"))
     torch.testing.assert_close(vars(actual), vars(expected), rtol=1e-4, atol=1e-30)
+
+
+def test_the_cpu_kernels_run_where_no_cache_can_be_written(monkeypatch):
+    def refuse(locator):
+        raise PermissionError(locator.get_cache_path())
+
+    monkeypatch.setattr("numba.core.caching._CacheLocator.ensure_cache_path", refuse)
+    spec = importlib.util.find_spec("moeconv.numerics.backends.cpu_kernels")
+    spec.loader.exec_module(kernels := importlib.util.module_from_spec(spec))
+    assert kernels.amax_bits(torch.arange(32, dtype=torch.int32).view(torch.uint32).numpy()) == 31

@@ -3,6 +3,8 @@
 Weights arrive as unsigned integers: BF16's or FP32's bits. Magnitudes are compared as bits, so a NaN is the largest.
 """
 
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -29,9 +31,16 @@ Array = np.ndarray[Any, Any]
 NO_SCALE, F32_SCALE, POWER_OF_TWO_SCALE, E8M0_SCALE, E4M3_SCALE = range(5)
 _MAGNITUDE, _EXPONENT, _MANTISSA, _ONE = 0x7FFFFFFF, 0x7F800000, 0x007FFFFF, 0x3F800000
 
-_compiled = njit(cache=True, nogil=True, error_model="numpy")
 # Without reference counting, which would cost two atomic operations for each array passed.
 _inlined = njit(error_model="numpy", forceinline=True, _nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True)
+
+
+def _compiled(function: Callable[..., Any]) -> Any:
+    kernel = njit(nogil=True, error_model="numpy")(function)
+    # With a read-only installation and no writable home, numba has nowhere to cache. Each run then compiles anew.
+    with suppress(RuntimeError):
+        kernel.enable_caching()
+    return kernel
 
 
 @_inlined
