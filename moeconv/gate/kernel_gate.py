@@ -5,12 +5,13 @@ from typing import Any
 
 import torch
 
-from moeconv.errors import GateError, MoeconvError
+from moeconv.errors import MoeconvError
 from moeconv.experts import Activation, ExpertWeights
 from moeconv.gate.fused import check_kernel
 from moeconv.kernels.choice import KernelChoice, KernelLimit, arch_of
+from moeconv.kernels.failures import KernelFailure, KernelUnavailable, failures_explained
 from moeconv.kernels.kernel import Kernel
-from moeconv.kernels.layer import caller, unavailable
+from moeconv.kernels.layer import first_call_warning, unavailable
 from moeconv.kernels.table import KERNELS
 from moeconv.numerics.formats import Format
 from moeconv.numerics.tensor import Matrices, QuantizedTensor
@@ -56,24 +57,22 @@ class KernelGate:
         while candidates:
             kernel = candidates[0]
             try:
-                if kernel not in self._working and (
-                    warning := caller(kernel).first_call(kernel, self._choice.arch or 0)
-                ):
-                    self._progress.notice(warning)
-                worst = float(check_kernel(kernel, experts, module, first, self._runners).max())
-            except (GateError, torch.OutOfMemoryError):
-                raise
-            except Exception as error:  # no compiler, or a shape that it refuses: the kernel's limit, not a fault
-                cause = f"kernel {kernel.label} could not run ({(str(error).strip() or repr(error)).splitlines()[0]})"
+                worst = self._worst_error(kernel, experts, module, first)
+            except KernelFailure as failure:
+                raise KernelFailure(
+                    f"{module} could not be checked. {failure} To go without the kernel check, "
+                    "convert with --validate weights, or verify with --device cpu."
+                ) from failure
+            except KernelUnavailable as cause:
                 if kernel in self._working:
                     raise MoeconvError(
                         f"{module}: {cause}, though it had before. Check the GPU, then retry."
-                    ) from error
+                    ) from cause
                 candidates.pop(0)
                 if candidates:
-                    self._progress.notice(f"The {cause}. Trying {candidates[0].id}.")
+                    self._progress.notice(f"{cause}. Trying {candidates[0].id}.")
                 else:
-                    self._go_without(f"the {cause}. `moeconv kernels` shows what it needs")
+                    self._go_without(f"{cause}. `moeconv kernels` shows what it needs")
             else:
                 self._working.add(kernel)
                 return kernel.id, worst
@@ -97,6 +96,12 @@ class KernelGate:
             for kernel, worst in self._worst.items()
         ]
         return [(True, detail) for detail in ran] + [(False, reason) for reason in self._reasons]
+
+    def _worst_error(self, kernel: Kernel, experts: ExpertWeights[Matrices], module: str, first: int) -> float:
+        if kernel not in self._working and (warning := first_call_warning(kernel, self._choice.arch or 0)):
+            self._progress.notice(warning)
+        with failures_explained(kernel):
+            return float(check_kernel(kernel, experts, module, first, self._runners).max())
 
     def _go_without(self, reason: str) -> None:
         reason = reason.strip().rstrip(".")

@@ -10,7 +10,8 @@ from moeconv.families.structure import Layer
 from moeconv.jobs.job import explained
 from moeconv.jobs.reporting import versions
 from moeconv.kernels.choice import KernelChoice, KernelLimit, arch_of
-from moeconv.kernels.layer import caller, unavailable
+from moeconv.kernels.failures import KernelUnavailable
+from moeconv.kernels.layer import first_call_warning, unavailable
 from moeconv.numerics.tensor import dense
 from moeconv.pipeline.quantizer import choose_device
 from moeconv.progress import Progress
@@ -82,11 +83,14 @@ def bench(
     workload = Workload.of(source, chosen, load_router(source, chosen, where), experts, counts)
     report = BenchReport(module, torch.cuda.get_device_name(where), counts, str(folder), versions())
     for each in kernels:
-        if reason := unavailable(each, where):
-            notes = [f"{each.id} cannot run: {reason}."]
-        else:
-            if warning := caller(each).first_call(each, choice.arch or 0):
+        try:
+            if reason := unavailable(each, where):
+                raise KernelUnavailable(f"{each.id} cannot run: {reason}")
+            if warning := first_call_warning(each, choice.arch or 0):
                 progress.notice(f"{each.id}: {warning}")
+        except KernelUnavailable as cause:
+            notes = [f"{cause}."]
+        else:
             weights = experts if each.weights else experts.map(lambda stack: dense(stack, torch.bfloat16))
             timings, notes = time_kernel(each, weights, workload, folder / CACHE)
             report.timings.extend(timings)

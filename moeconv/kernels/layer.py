@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from moeconv.errors import MoeconvError, install_hint
+from moeconv.kernels.failures import KernelUnavailable, calling
 from moeconv.kernels.kernel import Kernel
 from moeconv.layouts.packing import Packed, Packing
 
@@ -46,7 +47,17 @@ def unavailable(kernel: Kernel, device: torch.device) -> str | None:
         importlib.import_module("flashinfer.fused_moe")
     except Exception as error:  # a broken CUDA installation raises anything
         return f"FlashInfer does not import ({error}): {install_hint('gpu')}"
-    return caller(kernel).missing(device)
+    try:
+        with calling(kernel):
+            return caller(kernel).missing(device)
+    except KernelUnavailable as cause:
+        return str(cause)
+
+
+def first_call_warning(kernel: Kernel, arch: int) -> str | None:
+    """A warning, if the kernel's first call may take long."""
+    with calling(kernel):
+        return caller(kernel).first_call(kernel, arch)
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,7 +93,7 @@ class PackedLayer:
         tokens = tokens.bfloat16().contiguous()
         if sizes.padded_hidden > sizes.hidden:
             tokens = pad(tokens, (0, sizes.padded_hidden - sizes.hidden))
-        with torch.cuda.device_of(tokens):
+        with calling(self.kernel), torch.cuda.device_of(tokens):
             output = caller(self.kernel).run(self, function or self.function, tokens, ids.int(), weights.float())
         return output[:, : sizes.hidden]
 

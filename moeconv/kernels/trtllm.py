@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from moeconv.kernels.inputs import quantize_inputs
 from moeconv.kernels.kernel import ACTIVATION_TYPES, Kernel
@@ -78,9 +79,22 @@ def _fp8_block(layer: PackedLayer) -> dict[str, Any]:
     result = {**_clamp(layer), **_valid_sizes(layer), "fp8_quantization_type": _FP8_KINDS[layer.kernel.inputs]}
     for gemm, matrix in _GEMMS.items():
         result[f"{gemm}_weights_scale"] = layer.tensors[f"{matrix}_scale"]
-        if f"{matrix}_bias" in layer.tensors:
-            result[f"{gemm}_bias"] = layer.tensors[f"{matrix}_bias"]
+    if "fc1_bias" in layer.tensors:
+        result["gemm1_bias"] = layer.tensors["fc1_bias"]
+        result["gemm2_bias"] = _widened(layer.tensors["fc2_bias"], layer.packing.sizes.padded_hidden)
     return result
+
+
+def _widened(bias: Tensor, padded_hidden: int) -> Tensor:
+    """FC2's bias in the shape `[E, padded hidden]`, which the FP8 launcher insists on.
+
+    The GEMM behind it still steps from one expert to the next by FC2's own rows, which may be fewer. So the padding
+    goes after the last expert, and not after each.
+    """
+    count, rows = bias.shape
+    if rows == padded_hidden:
+        return bias
+    return pad(bias.flatten(), (0, count * (padded_hidden - rows))).view(count, padded_hidden)
 
 
 def _fp4_block(layer: PackedLayer) -> dict[str, Any]:

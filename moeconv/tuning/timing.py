@@ -11,6 +11,7 @@ from torch import Tensor
 
 from moeconv.experts import ExpertWeights
 from moeconv.families.structure import Layer
+from moeconv.kernels.failures import KernelUnavailable, calling, failures_explained
 from moeconv.kernels.kernel import Kernel
 from moeconv.kernels.layer import PackedLayer
 from moeconv.layouts.packing import Packing
@@ -75,33 +76,39 @@ class Workload:
 def time_kernel(
     kernel: Kernel, experts: ExpertWeights[Matrices], workload: Workload, cache: Path
 ) -> tuple[list[Timing], list[str]]:
-    """The timings that succeeded, and notes on what did not."""
-    import flashinfer
-    from flashinfer.autotuner import AutoTuner
+    """The timings that succeeded, and notes on those that a known limit prevented. Any other failure is raised."""
+    timings: list[Timing] = []
+    try:
+        with calling(kernel):
+            from flashinfer import autotune
+            from flashinfer.autotuner import AutoTuner
 
+        with failures_explained(kernel):
+            layer = _packed_for(workload, kernel, experts)
+            AutoTuner.get().clear_cache()
+            timings.append(_measure(layer, "default", workload))
+            layer = replace(layer, runners={})  # a runner remembers its tactic
+            buckets = tuple(workload.counts)
+            with autotune(True, cache=str(cache), tuning_buckets=buckets):
+                for count in workload.counts:
+                    layer(*workload.inputs(count))
+            if not AutoTuner.get().profiling_cache:  # it logs a tactic's failure, and goes on with the default
+                raise KernelUnavailable("FlashInfer could time no tactic. FLASHINFER_LOGGING_LEVEL=debug shows why.")
+            with autotune(False, tuning_buckets=buckets):
+                timings.append(_measure(layer, "tuned", workload))
+    except KernelUnavailable as cause:
+        return timings, [f"{kernel.id} could not be tuned: {cause}" if timings else f"{cause}."]
+    return timings, []
+
+
+def _packed_for(workload: Workload, kernel: Kernel, experts: ExpertWeights[Matrices]) -> PackedLayer:
     packing = Packing.of(kernel.layout, experts)
     layer = PackedLayer(kernel, packing, packing.pack(experts), workload.ids.shape[1])
     if kernel.static_inputs:
         largest = all_formats()[kernel.inputs].coding.largest
         layer.tensors["fc1_input_scale"] = layer.per_expert(float(workload.tokens.abs().max()) / largest)
         layer.tensors["fc2_input_scale"] = layer.per_expert(max(workload.hidden_amax, 1e-6) * 1.25 / largest)
-    timings: list[Timing] = []
-    try:
-        AutoTuner.get().clear_cache()
-        timings.append(_measure(layer, "default", workload))
-        layer = replace(layer, runners={})  # a runner remembers its tactic
-        buckets = tuple(workload.counts)
-        with flashinfer.autotune(True, cache=str(cache), tuning_buckets=buckets):
-            for count in workload.counts:
-                layer(*workload.inputs(count))
-        if not AutoTuner.get().profiling_cache:  # it logs a tactic's failure, and goes on with the default
-            raise RuntimeError("FlashInfer could time no tactic. FLASHINFER_LOGGING_LEVEL=debug shows why.")
-        with flashinfer.autotune(False, tuning_buckets=buckets):
-            timings.append(_measure(layer, "tuned", workload))
-    except Exception as error:  # the kernel's limit, or a build without other tactics
-        cause = (str(error).strip() or repr(error)).splitlines()[0]
-        return timings, [f"{kernel.id} could not {'be tuned' if timings else 'run'}: {cause}"]
-    return timings, []
+    return layer
 
 
 def _measure(layer: PackedLayer, tactic: str, workload: Workload) -> Timing:

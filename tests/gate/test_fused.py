@@ -4,15 +4,15 @@ import pytest
 import torch
 
 import moeconv
-from moeconv import GateError, MoeconvError
+from moeconv import GateError
 from moeconv.gate.fused import check_kernel
 from moeconv.kernels.table import KERNELS
 from tests.support.checkpoints import EXPERT, edited
-from tests.support.experts import CLAMPED, RELU2, SWIGLU, make_experts
+from tests.support.experts import CLAMPED, GEGLU, RELU2, SWIGLU, make_experts
 from tests.support.faults import plant
 
 pytestmark = pytest.mark.usefixtures("simulated")
-FORMS = [(SWIGLU, False, 256, 128), (CLAMPED, True, 320, 192), (RELU2, False, 384, 192)]
+FORMS = [(SWIGLU, False, 256, 128), (CLAMPED, True, 320, 192), (RELU2, False, 384, 192), (GEGLU, False, 256, 128)]
 SOUND = [
     pytest.param(kernel, *form, id=f"{kernel.id}-{form[0].kind}")
     for kernel in KERNELS.values()
@@ -68,17 +68,6 @@ def test_a_failure_stops_the_run(qwen, tmp_path, monkeypatch):
     assert not (tmp_path / "out").exists()
     report = moeconv.quantize(qwen, tmp_path / "out", format="mxfp8", validate="weights", **BLACKWELL)
     assert (report.checks[1].ran, report.checks[1].detail) == (False, "--validate weights was given")
-
-
-def test_a_kernel_that_cannot_run_is_a_limit_and_no_fault(qwen, simulated, tmp_path):
-    def refuse(**_):
-        raise RuntimeError("no such tactic")
-
-    simulated.trtllm_fp8_block_scale_routed_moe = refuse
-    with pytest.raises(MoeconvError, match=r"needs a fused kernel.*no such tactic"):
-        moeconv.quantize(qwen, tmp_path / "out", format="mxfp8", validate="kernel", **BLACKWELL)
-    check = moeconv.quantize(qwen, tmp_path / "again", format="mxfp8", **BLACKWELL).checks[1]
-    assert not check.ran and "T3 (trtllm, mxfp8 x mxfp8) could not run (no such tactic)" in check.detail
 
 
 def test_nan_from_a_kernel_fails(simulated):

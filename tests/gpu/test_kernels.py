@@ -8,12 +8,17 @@ from moeconv import GateError
 from moeconv.gate.fused import check_kernel
 from moeconv.kernels.layer import unavailable
 from moeconv.kernels.table import DENSE_KERNELS, KERNELS
-from tests.support.experts import CLAMPED, RELU2, SWIGLU, make_experts
+from tests.support.experts import CLAMPED, GEGLU, RELU2, SWIGLU, make_experts
 from tests.support.faults import plant
 from tests.support.layout_cases import CASES, known_answers, our_digest
 from tests.support.weights import gaussian, quantized, relative_error
 
-FORMS = {"aligned": (2048, 768, SWIGLU), "gpt-oss": (2880, 2880, CLAMPED), "nemotron": (2688, 1856, RELU2)}
+FORMS = {
+    "aligned": (2048, 768, SWIGLU),
+    "gpt-oss": (2880, 2880, CLAMPED),
+    "nemotron": (2688, 1856, RELU2),
+    "geglu": (2048, 768, GEGLU),
+}
 
 
 def runnable(name):

@@ -13,6 +13,7 @@ from moeconv.pipeline.quantizer import Quantizer
 from tests.support.weights import FORMATS, raw
 
 SWIGLU, CLAMPED, RELU2 = Activation(), Activation("clamped-swiglu"), Activation("relu2")
+GEGLU = Activation("geglu")
 
 
 def make_experts(fmt, count=4, hidden=256, intermediate=128, activation=SWIGLU, biases=False, device="cpu"):

@@ -62,6 +62,8 @@ def activate(first, kind, gate_unit, clamp):
     up, gate = first.chunk(2, -1)
     alpha, beta, limit = clamp or (1.0, 0.0, torch.inf)
     gate = gate.clamp(max=limit) * gate_unit
+    if kind == 8:
+        return up * gate / 2 * (1 + torch.tanh((2 / torch.pi) ** 0.5 * (gate + 0.044715 * gate**3)))
     return (up.clamp(-limit, limit) + beta) * gate * torch.sigmoid(alpha * gate)
 
 
@@ -131,6 +133,10 @@ def trtllm(function, hidden_states, hidden_states_scale=None, topk_ids=None, rou
         if scales is not None and not deepseek:
             scales = restore(unswizzle(scales, *scales.shape[1:])).view(scale_dtype)
         assert bias is None or bias.dtype == torch.float32
+        if bias is not None and name == "gemm2":
+            assert fp4 or bias.shape[1] == tokens.shape[1], "gemm2_bias must be as wide as the padded hidden states"
+            count, rows = codes.shape[:2]
+            bias = bias.flatten()[: count * rows].view(count, rows)  # the GEMM has only its address
         return values(codes, scales), None if bias is None else restore(bias)
 
     (w1, b1), (w2, b2) = gemm("gemm1", given["activation_type"] != 6), gemm("gemm2", False)
@@ -150,10 +156,16 @@ def trtllm(function, hidden_states, hidden_states_scale=None, topk_ids=None, rou
     return [mix(tokens, ids, weights, expert_output)[:, : given.get("valid_hidden_size")]]
 
 
+class FusedMoe(SimpleNamespace):
+    @property
+    def MoELayer(self):
+        raise RuntimeError("cuTile requires cuda-tile, which is not simulated")
+
+
 def simulated_flashinfer():
     names = ("bf16", "fp8_per_tensor_scale", "fp8_block_scale", "fp4_block_scale")
     functions = {f"trtllm_{name}{routed}_moe": partial(trtllm, name) for name in names for routed in ("", "_routed")}
-    activations = IntEnum("ActivationType", {"Swiglu": 3, "Relu2": 6})
+    activations = IntEnum("ActivationType", {"Swiglu": 3, "Relu2": 6, "GegluTanh": 8})
     return SimpleNamespace(
-        fused_moe=SimpleNamespace(cutlass_fused_moe=cutlass_fused_moe, ActivationType=activations, **functions)
+        fused_moe=FusedMoe(cutlass_fused_moe=cutlass_fused_moe, ActivationType=activations, **functions)
     )
