@@ -4,15 +4,21 @@ import math
 from typing import Any, NamedTuple
 
 from moeconv.errors import Malformed, MoeconvError
-from moeconv.storage.files import Files, parse_json, refuse_lfs_pointer
-from moeconv.storage.limits import MAX_DIMENSIONS, MAX_HEADER_BYTES
+from moeconv.storage.files import Files, refuse_lfs_pointer
+from moeconv.storage.header_json import JsonObject, check_value, parse_header_json
+from moeconv.storage.limits import MAX_DIMENSIONS, MAX_HEADER_BYTES, MAX_JSON_VALUES
 
-ITEM_BYTES = {
-    **dict.fromkeys(("BOOL", "U8", "I8", "F8_E4M3", "F8_E5M2", "F8_E8M0"), 1),
-    **dict.fromkeys(("BF16", "F16", "U16", "I16"), 2),
-    **dict.fromkeys(("F32", "U32", "I32"), 4),
-    **dict.fromkeys(("F64", "U64", "I64", "C64"), 8),
+_ITEM_BITS = {
+    "F4": 4,
+    **dict.fromkeys(("F6_E2M3", "F6_E3M2"), 6),
+    **dict.fromkeys(("BOOL", "U8", "I8", "F8_E4M3", "F8_E5M2", "F8_E8M0", "F8_E4M3FNUZ", "F8_E5M2FNUZ"), 8),
+    **dict.fromkeys(("BF16", "F16", "U16", "I16"), 16),
+    **dict.fromkeys(("F32", "U32", "I32"), 32),
+    **dict.fromkeys(("F64", "U64", "I64", "C64"), 64),
 }
+ITEM_BYTES = {dtype: math.ceil(bits / 8) for dtype, bits in _ITEM_BITS.items()}  # rounded up, for alignment
+_METADATA = "__metadata__"
+_FIELDS = ("dtype", "shape", "data_offsets")
 FLOAT_DTYPES = ("BF16", "F16", "F32")
 
 
@@ -27,7 +33,14 @@ class TensorInfo(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * ITEM_BYTES[self.dtype]
+        return math.prod(self.shape) * _ITEM_BITS[self.dtype] // 8
+
+
+class _Entry(NamedTuple):
+    dtype: str
+    shape: list[int]
+    begin: int
+    end: int
 
 
 def read_header(files: Files, shard: str) -> list[TensorInfo]:
@@ -40,9 +53,8 @@ def read_header(files: Files, shard: str) -> list[TensorInfo]:
         raise _damaged(where, f"it claims a header of {length:,} bytes, and the limit is {MAX_HEADER_BYTES:,}")
     if size < 8 + length:
         raise _damaged(where, "it is truncated inside its header")
-    entries = parse_json(files.read(shard, 8, length), f"The header of {where}")
-    entries.pop("__metadata__", None)
-    tensors = [_entry(name, entry, shard, 8 + length, where) for name, entry in entries.items()]
+    entries = _entries(files.read(shard, 8, length), where)
+    tensors = [_tensor(name, entry, shard, 8 + length, where) for name, entry in entries.items()]
     tensors.sort(key=lambda tensor: (tensor.offset, tensor.nbytes))
     end = 8 + length
     for tensor in tensors:
@@ -55,17 +67,60 @@ def read_header(files: Files, shard: str) -> list[TensorInfo]:
     return tensors
 
 
-def _entry(name: str, entry: Any, shard: str, base: int, where: str) -> TensorInfo:
-    match entry:
-        case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [begin, end]} if len(
-            shape
-        ) <= MAX_DIMENSIONS and all(type(number) is int and 0 <= number < 2**63 for number in (*shape, begin, end)):
-            if dtype not in ITEM_BYTES:
+def _entries(data: bytes, where: str) -> dict[str, _Entry]:
+    """As in the library, the last entry of a repeated name counts, and all of them must be well formed."""
+    if sum(data.count(mark) for mark in (b",", b"[", b"{")) > MAX_JSON_VALUES:
+        raise Malformed(
+            "over-limit", where, f"The header of {where} holds over {MAX_JSON_VALUES:,} values, which is the limit."
+        )
+    try:
+        header = parse_header_json(data)
+        if not isinstance(header, JsonObject):
+            raise _damaged(where, "its header is not a JSON object")
+        _check_metadata([value for name, value in header.members if name == _METADATA], where)
+        return {name: _entry(name, value, where) for name, value in header.members if name != _METADATA}
+    except (ValueError, RecursionError) as error:
+        raise _damaged(where, f"its header is not valid JSON in UTF-8 ({error})") from error
+
+
+def _check_metadata(found: list[Any], where: str) -> None:
+    match found:
+        case [] | [None]:
+            pass
+        case [JsonObject(members)] if all(isinstance(value, str) for _, value in members):
+            check_value(found[0], depth=1)
+        case _:
+            raise _damaged(where, f"its {_METADATA} is not one object whose values are all strings")
+
+
+def _entry(name: str, value: Any, where: str) -> _Entry:
+    check_value(name, depth=1)
+    fields = value  # the library also takes the three fields as an array
+    if isinstance(value, JsonObject):
+        fields = [field for wanted in _FIELDS for key, field in value.members if key == wanted]
+        if len(value.members) > len(_FIELDS):
+            check_value(value, depth=1)
+        if len({key for key, _ in value.members if key in _FIELDS}) < len(_FIELDS):
+            fields = None
+    match fields:
+        case [str(dtype) | JsonObject([(str(dtype), None)]), list(shape), [begin, end]]:
+            if dtype not in _ITEM_BITS:
                 raise MoeconvError(f"{name} in {where} has the dtype {dtype[:20]!r}, which moeconv cannot read.")
-            tensor = TensorInfo(name, dtype, tuple(shape), shard, base + begin)
-            if tensor.nbytes == end - begin:
-                return tensor
+            if all(type(number) is int and 0 <= number < 2**64 for number in (*shape, begin, end)):
+                return _Entry(dtype, shape, begin, end)
     raise _damaged(where, f"the entry for {name} is malformed")
+
+
+def _tensor(name: str, entry: _Entry, shard: str, base: int, where: str) -> TensorInfo:
+    if len(entry.shape) > MAX_DIMENSIONS:
+        raise Malformed(
+            "over-limit", name, f"{name} in {where} has over {MAX_DIMENSIONS} dimensions, which is the limit."
+        )
+    # An empty tensor's other dimensions must still fit torch's 64-bit strides.
+    fits = math.prod(filter(None, entry.shape)) < 2**63
+    if not fits or math.prod(entry.shape) * _ITEM_BITS[entry.dtype] != 8 * (entry.end - entry.begin):
+        raise _damaged(where, f"the entry for {name} is malformed")
+    return TensorInfo(name, entry.dtype, tuple(entry.shape), shard, base + entry.begin)
 
 
 def _damaged(where: str, cause: str) -> MoeconvError:
