@@ -1,9 +1,8 @@
 """The config against the tensors, and the files beside them. Headers are enough."""
 
-import re
-from collections import defaultdict
 from typing import Any
 
+from moeconv.audit.completeness import check_completeness
 from moeconv.audit.findings import Findings
 from moeconv.dialects.modelopt import QUANT_FILE, config_in_file
 from moeconv.dialects.stored import KV_CACHE_SCALES
@@ -18,8 +17,6 @@ from moeconv.weights.model import Model
 _TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json", "tiktoken.model", "tekken.json", "vocab.txt")
 _PROCESSORS = ("preprocessor_config.json", "processor_config.json")
 _SETTINGS = ("tokenizer_config.json", "generation_config.json", *_PROCESSORS)
-# Tensors that only some of a model's layers have.
-_OPTIONAL = re.compile(r"indexer|rotary_emb|" + "|".join(map(re.escape, KV_CACHE_SCALES)))
 
 
 def check_structure(model: Model, findings: Findings) -> None:
@@ -29,7 +26,7 @@ def check_structure(model: Model, findings: Findings) -> None:
         findings.add("index-stale", misplaced, "The index omits this tensor, or gives another shard for it.")
     for layer, _ in model.routed:
         _check_sizes(model, layer, findings)
-    _check_completeness(model, findings)
+    check_completeness(model, findings)
     _check_drafts(model, findings)
     _check_kv_scales(model, findings)
     _check_routing_biases(model, findings)
@@ -79,29 +76,6 @@ def _check_sizes(model: Model, layer: Layer, findings: Findings) -> None:
     has_shared = any(mlps.role == "shared" for mlps in layer.mlps)
     if model.family.shared and not has_shared and config.count("n_shared_experts", "shared_expert_intermediate_size"):
         findings.add("tensor-missing", f"{block}.{model.family.shared}", "The config declares a shared expert.")
-
-
-def _check_completeness(model: Model, findings: Findings) -> None:
-    """Modules of one kind, such as every layer's `self_attn`, hold the same tensors."""
-    if not any("embed" in name for name in model.weights):
-        findings.add("tensor-missing", "embed_tokens.weight", "The model has no embeddings.")
-    if model.config.get("tie_word_embeddings") is False and not any("lm_head" in name for name in model.weights):
-        findings.add("tensor-missing", "lm_head.weight", "The config does not tie the head to the embeddings.")
-    if model.family is STANDARD:
-        return
-    layers = {layer.name for layer in model.layers if not layer.draft}
-    parts: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
-    for name in model.weights:
-        match = ".experts." not in name and re.match(r"(.*?layers\.\d+)\.(\w+)\.(.*)", name)
-        if match and match[1] in layers and not _OPTIONAL.search(name):
-            parts[match[2]][match[1]].add(match[3])
-    for part, by_layer in parts.items():
-        kinds = {frozenset(names) for names in by_layer.values()}
-        if part.endswith("norm"):
-            by_layer |= {layer: set() for layer in layers - by_layer.keys()}
-        for layer, names in by_layer.items():
-            lacking = set().union(*(kind for kind in kinds if names <= kind)) - names
-            findings.add("tensor-missing", (f"{layer}.{part}.{name}" for name in lacking), "Other layers have it.")
 
 
 def _check_drafts(model: Model, findings: Findings) -> None:
