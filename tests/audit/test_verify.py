@@ -44,7 +44,7 @@ def run(*words):
 @pytest.mark.parametrize("fmt", FORMATS)
 def test_our_output_is_sound(qwen, converted, fmt):
     result = moeconv.verify(converted(fmt), source=qwen, device="cpu")
-    assert result.sound and codes(result, "warning") <= {"tokenizer-missing", "second-rounding", "unsupported"}
+    assert result.sound and codes(result, "warning") <= {"tokenizer-missing", "unsupported"}
     assert [(check.name, check.ran) for check in result.checks] == [
         ("structure", True),
         ("values", True),
@@ -66,7 +66,7 @@ def test_every_family_is_sound_before_and_after(family, converted, name):
 def test_without_a_source(converted, name, tmp_path):
     case = (STRUCTURE | VALUES)[name]
     found = codes(moeconv.verify(case.build(converted, tmp_path), headers_only=name in STRUCTURE))
-    assert case.code in found if case.code else not found
+    assert found == {case.code, *case.also} - {None}
 
 
 @pytest.mark.parametrize("name", AGAINST_SOURCE)
@@ -149,9 +149,9 @@ def test_a_fault_counts_only_for_the_engines_that_it_affects(converted, tmp_path
     assert [moeconv.verify(unlabelled, engine=engine).sound for engine in ("vllm", "sglang")] == [True, False]
     folder = shutil.copytree(converted("nvfp4"), tmp_path / "b")
     (folder / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
-    assert "configs-disagree" in codes(moeconv.verify(folder), "warning") & codes(
-        moeconv.verify(folder, engine="trtllm")
-    )
+    by_default = moeconv.verify(folder)
+    assert by_default.sound and "configs-disagree" in codes(by_default, "warning")
+    assert codes(moeconv.verify(folder, engine="trtllm")) == {"configs-disagree"}
 
 
 def test_faults_that_need_their_own_set_up(qwen, family, converted, tmp_path):
@@ -159,7 +159,7 @@ def test_faults_that_need_their_own_set_up(qwen, family, converted, tmp_path):
         tensors |= {key.replace("model.layers.1", "model.layers.2"): value for key, value in tensors.items()}
 
     extra = edited(converted("nvfp4"), tmp_path / "a", draft)
-    assert {"mtp-quantized", "tensor-unexpected"} <= codes(moeconv.verify(extra))
+    assert codes(moeconv.verify(extra)) == {"mtp-quantized", "mtp-undeclared", "tensor-unexpected"}
     assert codes(moeconv.verify(converted("mxfp8", kernel="cutile", arch="sm90", packed=True))) == {"packed"}
     moeconv.convert(make_static(converted("fp8"), tmp_path / "b"), tmp_path / "c", dialect="compressed-tensors")
     assert codes(moeconv.verify(edited(tmp_path / "c", tmp_path / "d", scale(f"{UP}.input_scale", 2)))) == {
@@ -177,22 +177,25 @@ def test_a_config_or_a_source_that_does_not_fit(converted, tmp_path):
     greedy = edited(converted("mxfp8"), tmp_path / "a", config=lambda config: config.update(num_experts_per_tok=5))
     assert codes(moeconv.verify(greedy)) == {"config-mismatch"}
     other = make_qwen(tmp_path / "b", experts=2)
-    assert "weights-differ" in codes(moeconv.verify(converted("mxfp8"), source=other))
+    assert codes(moeconv.verify(converted("mxfp8"), source=other)) == {
+        "weights-differ",
+        "tensor-changed",
+        "config-changed",
+    }
 
 
 @pytest.mark.parametrize(
-    ("code", "change"),
+    ("expected", "change"),
     [
-        (None, None),
-        ("not-finite", set_byte(f"{ATTENTION}.o_proj.weight_scale", 0x7F)),
-        ("input-scale-invalid", scale(f"{ATTENTION}.o_proj.input_scale", 0)),
-        ("global-scales-differ", scale(f"{ATTENTION}.k_proj.weight_scale_2", 1.02)),
-        ("weights-differ", exchange(f"{ATTENTION}.k_proj", f"{ATTENTION}.v_proj")),
+        (set(), None),
+        ({"not-finite", "weights-differ"}, set_byte(f"{ATTENTION}.o_proj.weight_scale", 0x7F)),
+        ({"input-scale-invalid"}, scale(f"{ATTENTION}.o_proj.input_scale", 0)),
+        ({"global-scales-differ"}, scale(f"{ATTENTION}.k_proj.weight_scale_2", 1.02)),
+        ({"weights-differ"}, exchange(f"{ATTENTION}.k_proj", f"{ATTENTION}.v_proj")),
     ],
 )
-def test_quantized_attention(speaking, whole_nvfp4, code, change, tmp_path):
-    found = codes(moeconv.verify(edited(whole_nvfp4, tmp_path, change), source=speaking("qwen3_moe")))
-    assert code in found if code else not found
+def test_quantized_attention(speaking, whole_nvfp4, expected, change, tmp_path):
+    assert codes(moeconv.verify(edited(whole_nvfp4, tmp_path, change), source=speaking("qwen3_moe"))) == expected
 
 
 def test_a_routing_bias_that_was_released_narrow_is_no_fault(family, tmp_path):
@@ -259,7 +262,7 @@ def test_the_command(converted, tmp_path):
 @pytest.mark.parametrize("pattern", ["re:(", r"re:(.*)*(.*)*(.*)*(?:.|\w)*\1\2\3\d{9}", "re:(x{9999}){9999}"])
 def test_hostile_patterns(converted, pattern, tmp_path):
     folder = Case(None, "mxfp4", config=skip(lambda _: [pattern])).build(converted, tmp_path)
-    assert codes(moeconv.verify(folder)) & {"config-invalid", "over-limit"}
+    assert codes(moeconv.verify(folder)) in ({"config-invalid"}, {"over-limit"})
 
 
 def test_inspect(converted):

@@ -16,7 +16,9 @@ def test_we_predict_each_loaders_verdict(converted, engine, tmp_path):
     silent = SILENT | ({"no input scales"} if engine == "sglang" else set())
     wrong = {}
     for (name, folder), verdict in zip(folders.items(), verdicts(engine, list(folders.values())), strict=True):
-        predicted = "ok" if moeconv.verify(folder, engine=engine, headers_only=True).sound or name in silent else "FAIL"
+        sound = moeconv.verify(folder, engine=engine, headers_only=True).sound
+        assert name not in silent or not sound, f"{name}: the loader stays silent, so verify must not"
+        predicted = "ok" if sound or name in silent else "FAIL"
         print(f"{engine:7}{name}: {verdict.split()[0]}")
         if verdict.split()[0] != predicted:
             wrong[name] = verdict

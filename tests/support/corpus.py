@@ -11,6 +11,7 @@ from tests.support.checkpoints import EXPERT, edited
 
 GATE, UP, DOWN = (f"{EXPERT}.{name}_proj" for name in ("gate", "up", "down"))
 CT = {"dialect": "compressed-tensors"}
+ANY_SCALES = {"power_of_two_scales": False}
 
 
 @dataclass
@@ -22,6 +23,7 @@ class Case:
     family: str | None = None
     options: dict = field(default_factory=dict)
     silent: bool = False  # the loaders take it, and the answers change
+    also: tuple = ()  # other faults that the same damage brings
 
     def build(self, converted, folder):
         edited(converted(self.fmt, self.family, **self.options), folder, self.tensors, self.config)
@@ -159,7 +161,7 @@ STRUCTURE = {
     "one expert skipped": Case("wrongly-skipped", "fp8-block", config=skip(lambda names: [*names, UP])),
     "bf16 experts": Case("experts-not-quantized", "fp8-block", unquantize(".experts.")),
     "one bf16 layer": Case("experts-not-quantized", "mxfp8", unquantize("layers.1.mlp.experts")),
-    "every up in bf16": Case("fused-unlike", "fp8-block", unquantize("up_proj")),
+    "every up in bf16": Case("fused-unlike", "fp8-block", unquantize("up_proj"), also=("experts-not-quantized",)),
     "one bf16 expert": Case("experts-unlike", "fp8-block", unquantize(EXPERT)),
     "bf16 mtp": Case(
         "mtp-undeclared",
@@ -237,13 +239,20 @@ VALUES = {
     ),
     "a negative block scale": Case("scale-invalid", "nvfp4", set_byte(f"{UP}.weight_scale", 0xF0)),
     "a zero scale": Case("scale-invalid", "fp8-block", scale(f"{UP}.weight_scale_inv", 0)),
-    "scales cast to bytes": Case("scale-invalid", "mxfp8", each("weight_scale", torch.zeros_like)),
-    "a broken promise of powers of two": Case("scale-invalid", "fp8-block", config=declare(scale_fmt="ue8m0")),
+    "scales cast to bytes": Case(
+        "scale-invalid", "mxfp8", each("weight_scale", torch.zeros_like), also=("weights-implausible",)
+    ),
+    "a broken promise of powers of two": Case(
+        "scale-invalid", "fp8-block", config=declare(scale_fmt="ue8m0"), options=ANY_SCALES
+    ),
     "a global scale not inverted": Case("global-scale-inverted", "nvfp4", uninvert, options=CT),
     "an input scale not inverted": Case("input-scale-invalid", "nvfp4", each("input_scale", torch.reciprocal)),
     "a placeholder input scale": Case("input-scale-invalid", "nvfp4", lambda all: all[f"{DOWN}.input_scale"].fill_(1)),
     "a zero input scale": Case("input-scale-invalid", "nvfp4", scale(f"{DOWN}.input_scale", 0)),
     "an expert far too large": Case("weights-implausible", "fp8", scale(f"{DOWN}.weight_scale", 448)),
+    "one block far too large": Case("weights-implausible", "mxfp8", set_byte(f"{UP}.weight_scale", 135)),
+    "one scale's byte zeroed": Case("scale-invalid", "mxfp4", set_byte(f"{UP}.weight_scale", 0)),
+    "one matrix's scales zeroed": Case("scale-invalid", "mxfp4", each(f"{UP}.weight_scale", torch.zeros_like)),
     "an expert far too small": Case("weights-implausible", "nvfp4", scale(f"{DOWN}.weight_scale_2", 0.01)),
     "a layer of zeros": Case(
         "weights-implausible",
@@ -265,7 +274,7 @@ AGAINST_SOURCE = {
     "one block's scale halved": Case("weights-differ", "mxfp8", lambda all: all[f"{UP}.weight_scale"][7, 3].sub_(1)),
     "one block zeroed": Case("weights-differ", "nvfp4", lambda all: all[f"{UP}.weight"][7, 8:16].zero_()),
     "one tile a tenth off": Case(
-        "weights-differ", "fp8-block", lambda all: all[f"{UP}.weight_scale_inv"][0, 1].mul_(1.1)
+        "weights-differ", "fp8-block", lambda all: all[f"{UP}.weight_scale_inv"][0, 1].mul_(1.1), options=ANY_SCALES
     ),
     "shuffled rows": Case(
         "weights-differ", "fp8", each(f"{DOWN}.weight", lambda codes: codes.view(torch.uint8).flip(0).view(codes.dtype))
