@@ -10,6 +10,7 @@ from moeconv.audit.findings import Findings
 from moeconv.audit.values import Stack
 from moeconv.gate import mistakes
 from moeconv.gate.agreement import disagreeing
+from moeconv.gate.outliers import explain_flush, sharing_a_scale
 from moeconv.numerics.tensor import Matrices, QuantizedTensor, dense, some_matrices
 
 
@@ -22,12 +23,19 @@ def check_agreement(
     """`siblings` gives a projection's source matrices of the whole layer, one by one."""
     for name, stack in stacks.items():
         wrong = disagreeing(stack.matrices, sources[name]).nonzero().flatten().tolist()
-        if wrong:
-            one = slice(wrong[0], wrong[0] + 1)
-            code, detail = _diagnose(
-                name, some_matrices(stack.matrices, one), {key: each[one] for key, each in sources.items()}, siblings
-            )
-            findings.add(code, (stack.names[index] for index in wrong), detail)
+        if not wrong:
+            continue
+        first, one = wrong[0], slice(wrong[0], wrong[0] + 1)
+        matrix, flush = some_matrices(stack.matrices, one), None
+        if isinstance(matrix, QuantizedTensor):
+            keys = sharing_a_scale({key: other.matrices for key, other in stacks.items()}, name, first)
+            sharing = {stacks[key].names[first]: sources[key][first] for key in keys}
+            flush = explain_flush(matrix, sources[name][one], sharing)
+        if flush:
+            code, detail = "weights-differ", f"The source's {flush}"
+        else:
+            code, detail = _diagnose(name, matrix, {key: source[one] for key, source in sources.items()}, siblings)
+        findings.add(code, (stack.names[index] for index in wrong), detail)
 
 
 def _diagnose(
@@ -70,7 +78,7 @@ def _diagnose(
     for index, sibling in enumerate(siblings(name)):
         if _alike(decoded, sibling.float()) and not _alike(decoded, source):
             return "weights-differ", f"It holds the weights of the source's expert {index}."
-    error = float((decoded - source).norm() / source.norm())
+    error = float((decoded - source).double().norm() / source.double().norm())
     row, column = divmod(int((decoded - source).abs().nan_to_num(torch.inf).argmax()), source.shape[2])
     return (
         "weights-differ",

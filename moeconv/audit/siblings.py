@@ -2,9 +2,11 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from moeconv.audit.findings import Findings
 from moeconv.families.structure import Layer, Mlps
+from moeconv.numerics.tensor import dense
 from moeconv.pipeline.input_scales import input_bound
 from moeconv.storage.tensors import CPU
 from moeconv.weights.matrices import load_scalars
@@ -13,20 +15,22 @@ from moeconv.weights.model import Model
 # Trained experts of one layer differ by a factor of two or three, and layers by somewhat more.
 _EXPERTS_APART, _LAYERS_APART = 12.0, 30.0
 _PLAUSIBLE_RMS = (1e-7, 100.0)
+_AS_GOOD_AS_ZERO = 1e-12  # formats with float scales store such weights as zeros
+_SHORTEST_BLOCK = 16
+
+Sizes = dict[str, tuple[Mlps, dict[str, Tensor]]]  # by module and projection, each expert's root mean square
 
 
-def check_sizes(sizes: dict[str, tuple[Mlps, dict[str, Tensor]]], findings: Findings) -> None:
-    """`sizes` holds, by module and projection, each expert's root mean square."""
-    medians = {
-        module: {name: float(rms.where(rms > 0, torch.nan).nanmedian()) for name, rms in by.items()}
-        for module, (_, by) in sizes.items()
-    }
+def check_sizes(sizes: Sizes, findings: Findings) -> None:
+    """Finds experts and layers whose size, beside their siblings', suggests a wrong scale."""
+    medians = {module: {name: _median(rms) for name, rms in by.items()} for module, (_, by) in sizes.items()}
     for module, (mlps, by_projection) in sizes.items():
         rms = torch.stack(list(by_projection.values()))
         ratios = rms / torch.tensor(list(medians[module].values()))[:, None]
         # Weight decay leaves an unused expert tiny throughout.
-        dead = (rms == 0).any(0) | (ratios < 1 / _EXPERTS_APART).all(0)
-        if (rms == 0).any(0).all() and mlps.count > 1:
+        is_zero = (rms < _AS_GOOD_AS_ZERO).any(0)
+        dead = is_zero | (ratios < 1 / _EXPERTS_APART).all(0)
+        if is_zero.all() and mlps.count > 1:
             findings.add("weights-implausible", module, "Every expert of the layer is zero.")
             continue
         findings.add(
@@ -51,6 +55,39 @@ def check_sizes(sizes: dict[str, tuple[Mlps, dict[str, Tensor]]], findings: Find
                     module,
                     f"Its {projection} weights have an RMS of {own:.3g}; the usual layer's is {usual:.3g}.",
                 )
+
+
+def _median(rms: Tensor) -> float:
+    """Of the live experts, if there are any. NaN if all are zero."""
+    live = rms[rms >= _PLAUSIBLE_RMS[0]]
+    return float((live if len(live) else rms[rms > 0]).median())
+
+
+def discount_outliers(sizes: Sizes, model: Model) -> None:
+    """Where a matrix is too large only because of single weights, put the size of the rest in its place.
+
+    A wrong scale enlarges at least a whole block, so it still shows without each block's largest weight.
+    """
+    by_kind: dict[tuple[str, str], list[tuple[Mlps, Tensor]]] = {}
+    for mlps, by_projection in sizes.values():
+        for projection, rms in by_projection.items():
+            by_kind.setdefault((mlps.role, projection), []).append((mlps, rms))
+    for (_, projection), layers in by_kind.items():
+        usual = _median(torch.cat([rms for _, rms in layers]))
+        for mlps, rms in layers:
+            reference = min(usual, _median(rms))
+            for expert in (rms > min(_EXPERTS_APART * reference, _PLAUSIBLE_RMS[1])).nonzero().flatten().tolist():
+                stored = model.stored(mlps).load(model.folder, range(expert, expert + 1), CPU)
+                rest = _rms_without_peaks(dense(stored.projections[projection])[0])
+                if rest > _PLAUSIBLE_RMS[1]:
+                    break  # the layer is at fault, and reading all of it again would add nothing
+                if reference / _EXPERTS_APART < rest < rms[expert] / 2:
+                    rms[expert] = rest
+
+
+def _rms_without_peaks(matrix: Tensor) -> float:
+    magnitudes = pad(matrix.abs().double(), (0, -matrix.shape[1] % _SHORTEST_BLOCK)).reshape(-1, _SHORTEST_BLOCK)
+    return float(magnitudes.scatter(1, magnitudes.argmax(1, keepdim=True), 0.0).square().mean().sqrt())
 
 
 def check_input_scales(model: Model, layer: Layer, mlps: Mlps, findings: Findings) -> None:

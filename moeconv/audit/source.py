@@ -109,6 +109,21 @@ def _differences(ours: dict[str, Any], theirs: dict[str, Any]) -> list[tuple[str
     for key in ours.keys() & theirs.keys() - {"quantization_config", "auto_map", "architectures"}:
         if isinstance(ours[key], dict) and isinstance(theirs[key], dict):
             found += _differences(ours[key], theirs[key])
-        elif ours[key] != theirs[key] and None not in (ours[key], theirs[key]) and not _INCIDENTAL.fullmatch(key):
+        elif (
+            not _same(ours[key], theirs[key])
+            and None not in (ours[key], theirs[key])
+            and not _INCIDENTAL.fullmatch(key)
+        ):
             found.append((key, ours[key], theirs[key]))
     return found
+
+
+def _same(first: Any, second: Any) -> bool:
+    """As JSON values, among which NaN equals NaN."""
+    if isinstance(first, list) and isinstance(second, list):
+        return len(first) == len(second) and all(map(_same, first, second))
+    if isinstance(first, dict) and isinstance(second, dict):
+        return first.keys() == second.keys() and all(_same(first[key], second[key]) for key in first)
+    if isinstance(first, float) and isinstance(second, float) and math.isnan(first):
+        return math.isnan(second)
+    return bool(first == second)

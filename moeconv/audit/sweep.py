@@ -11,7 +11,7 @@ from torch import Tensor
 
 from moeconv.audit.agreement import check_agreement
 from moeconv.audit.findings import Findings
-from moeconv.audit.siblings import check_input_scales, check_sizes
+from moeconv.audit.siblings import check_input_scales, check_sizes, discount_outliers
 from moeconv.audit.source import Pairing
 from moeconv.audit.values import Stack, check_shared_scale, check_values
 from moeconv.dialects.stored import StoredWeight
@@ -62,6 +62,7 @@ class Sweep:
                     mlps,
                     {name: torch.cat([parts[at] for at in sorted(parts)]) for name, parts in by_projection},
                 )
+        discount_outliers(sizes, self.model)
         check_sizes(sizes, self.findings)
 
     @property
@@ -109,7 +110,7 @@ class Sweep:
                     self.findings.add("kernel-mismatch", mlps.module, str(error))
 
     def _weights(self, fused: list[StoredWeight]) -> None:
-        folder, stacks = self.model.folder, {}
+        folder, stacks, originals = self.model.folder, {}, {}
         for weight in fused:
             theirs = self.pairing.weight(weight) if self.pairing else None
             if not weight.spelling and not (theirs and theirs.spelling):
@@ -130,7 +131,10 @@ class Sweep:
             with self._computing:
                 check_values(stack, self._power_of_two, self.findings)
                 if self.pairing and theirs:
-                    original = dense(load_matrices(self.pairing.source.folder, [theirs], self.device, rows))
-                    check_agreement({"weight": stack}, {"weight": original}, self.findings, lambda _: iter(()))
+                    stored = load_matrices(self.pairing.source.folder, [theirs], self.device, rows)
+                    originals[weight.name] = dense(stored)
         if stacks:
-            check_shared_scale(stacks, self.findings)
+            with self._computing:
+                check_shared_scale(stacks, self.findings)
+                paired = {name: stacks[name] for name in originals}
+                check_agreement(paired, originals, self.findings, lambda _: iter(()))

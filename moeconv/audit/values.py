@@ -8,11 +8,12 @@ from torch import Tensor
 
 from moeconv.audit.findings import Findings
 from moeconv.dialects.spelling import ENGINES
-from moeconv.gate.agreement import block_sums
 from moeconv.gate.mistakes import swizzle_scales
+from moeconv.gate.runs import block_sums
 from moeconv.numerics.tensor import Matrices, QuantizedTensor, look_up, piece_size
 
 _ABSURD_RMS = 100.0  # trained weights lie near 0.02
+_MOSTLY = 0.9
 
 
 @dataclass(frozen=True)
@@ -32,12 +33,12 @@ def check_values(stack: Stack, power_of_two: bool, findings: Findings) -> Tensor
     """Returns each matrix's root mean square, which is NaN where a value is."""
     matrices, size = stack.matrices, stack.matrices.shape[1] * stack.matrices.shape[2]
     if not isinstance(matrices, QuantizedTensor):
-        rms = (
-            torch.cat([piece.float().flatten(1).norm(dim=1) for piece in matrices.split(piece_size(matrices))])
-            / size**0.5
-        )
+        pieces = matrices.split(piece_size(matrices))
+        rms = torch.cat([piece.float().flatten(1).norm(dim=1) for piece in pieces]).double() / size**0.5
+        for index in rms.isinf().nonzero().flatten().tolist():  # finite weights can overflow float32's squares
+            rms[index] = matrices[index].double().norm() / size**0.5
         stack.flag(findings, "not-finite", ~rms.isfinite(), "It holds a NaN or an infinity.")
-        return rms.double().cpu()
+        return rms.cpu()
 
     energy, scales = _code_energy(matrices), matrices.multipliers()
     used = energy > 0
@@ -55,12 +56,8 @@ def check_values(stack: Stack, power_of_two: bool, findings: Findings) -> Tensor
             findings, "scale-subnormal", (codes > 0) & (codes < 8) & used, "A block scale is below 2^-6.", ["vllm"]
         )
     elif kind == "e8m0" and matrices.block_scales is not None:
-        stack.flag(
-            findings,
-            "scale-invalid",
-            (matrices.block_scales == 0) & (energy > 1),
-            "A scale's byte is 0 over codes that are not.",
-        )
+        lost = _has_lost_scales(matrices, matrices.block_scales, energy)
+        stack.flag(findings, "scale-invalid", lost, "A scale's byte is 0 over codes that are not.")
     elif kind == "f32" and matrices.coding.block[0] > 1:
         odd = (scales.frexp().mantissa != 0.5) & used
         if power_of_two:
@@ -103,6 +100,21 @@ def check_shared_scale(fused: Mapping[str, Stack], findings: Findings) -> None:
             "global-scales-differ" if getattr(first.matrices, "block_scales", None) is not None else "second-rounding"
         )
         other.flag(findings, code, apart, "Its scale differs from that of the matrix which it is fused with.")
+
+
+def _has_lost_scales(stack: QuantizedTensor, scales: Tensor, energy: Tensor) -> Tensor:
+    """Per matrix: whether an E8M0 byte of 0 stands where a real scale was, as after a cast by value.
+
+    Such a block's codes still fill their range. Weights that truly lie at the end of float32's range leave some blocks
+    less full than that, or give others the next few bytes.
+    """
+    at_zero = (scales == 0) & (energy > 0)
+    lost = at_zero.flatten(1).any(1) & ~((scales == 1) | (scales == 2)).flatten(1).any(1)
+    for index in lost.nonzero().flatten().tolist():
+        codes = look_up(stack.coding.element_type, stack.codes[index])
+        peaks = codes.abs().unflatten(1, (-1, stack.coding.block[1])).amax(2)[at_zero[index]]
+        lost[index] = (peaks >= stack.coding.element.largest / 2).float().mean() > _MOSTLY
+    return lost
 
 
 def _code_energy(stack: QuantizedTensor) -> Tensor:

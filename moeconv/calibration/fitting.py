@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 
 from moeconv.calibration import moments
+from moeconv.errors import MoeconvError
 from moeconv.experts import ExpertWeights
 from moeconv.gate.agreement import disagreeing
+from moeconv.gate.weights import require_in_range
 from moeconv.inference.experts import activations, assignments, project_down, single
 from moeconv.inference.runner import Routed
 from moeconv.numerics.feedback import round_with_moments
@@ -54,10 +56,26 @@ class LayerFit:
 
     def fit(self, groups: list[Group], stream_gain: float | None) -> list[Group]:
         """`stream_gain` is what the experts' output is multiplied by as it joins the stream, if it does so directly."""
-        groups = [self._fit_first(self._run_original(group)) for group in groups]
-        drift = (self._original.residual - self._quantized.residual) / stream_gain if stream_gain else 0
-        target = self.original_output + drift
-        return [self._fit_down(group, target) for group in groups]
+        for group in groups:
+            self._require_in_range(group)
+        try:
+            groups = [self._fit_first(self._run_original(group)) for group in groups]
+            drift = (self._original.residual - self._quantized.residual) / stream_gain if stream_gain else 0
+            target = self.original_output + drift
+            return [self._fit_down(group, target) for group in groups]
+        except torch.linalg.LinAlgError as error:
+            raise MoeconvError(
+                f"The experts of {self._original.layer.name} cannot be fitted: their activations overflow float32 or "
+                "vanish. A weight in or before that layer is probably far too large. Check that the source runs, "
+                "or pass --rounding search."
+            ) from error
+
+    def _require_in_range(self, group: Group) -> None:
+        mlps = self._original.layer.routed
+        assert mlps is not None
+        for projection, stack in group.source.projections.items():
+            for name, matrix in zip(mlps.modules(projection, group.chosen), dense(stack), strict=True):
+                require_in_range(matrix, name)
 
     def _run_original(self, group: Group) -> Group:
         steps = []

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from moeconv.errors import MoeconvError
 from moeconv.experts import ExpertWeights
 from moeconv.families.structure import Layer, Mlps
 from moeconv.numerics.formats import Format
@@ -56,6 +57,11 @@ def down_input_bound(experts: ExpertWeights[Tensor], bound: InputBound) -> float
 
 def estimated_scale(amax: float, fmt: Format) -> float:
     """Rounded up to four bits, so that the order of a device's additions seldom shows."""
+    if not amax <= torch.finfo(torch.float32).max:
+        raise MoeconvError(
+            "A layer's activations may overflow float32, so no input scale fits them. Its norm or its weights are far "
+            "too large: download or export the source again, or choose a format that needs no input scales."
+        )
     fraction, exponent = math.frexp(max(amax, _SMALLEST_AMAX) / fmt.coding.largest)
     scale = math.ldexp(math.ceil(fraction * 16) / 16, exponent)
     return 1.125 if scale == 1 else scale  # exactly 1 marks a scale that was never set
