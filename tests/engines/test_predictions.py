@@ -6,14 +6,12 @@ import moeconv
 from tests.engines.engine_load import verdicts
 from tests.support.corpus import STRUCTURE
 
-# Breaches that load, and change the answers. SGLang also takes absent NVFP4 input scales as 1.
-SILENT = {name for name, case in STRUCTURE.items() if case.silent}
-
 
 @pytest.mark.parametrize("engine", ["vllm", "sglang"])
 def test_we_predict_each_loaders_verdict(converted, engine, tmp_path):
     folders = {name: case.build(converted, tmp_path / str(at)) for at, (name, case) in enumerate(STRUCTURE.items())}
-    silent = SILENT | ({"no input scales"} if engine == "sglang" else set())
+    # Breaches that load, and change the answers: the loader must take them, and verify must not.
+    silent = {name for name, case in STRUCTURE.items() if engine in case.silent}
     wrong = {}
     for (name, folder), verdict in zip(folders.items(), verdicts(engine, list(folders.values())), strict=True):
         sound = moeconv.verify(folder, engine=engine, headers_only=True).sound

@@ -11,6 +11,7 @@ from tests.support.checkpoints import EXPERT, edited
 
 GATE, UP, DOWN = (f"{EXPERT}.{name}_proj" for name in ("gate", "up", "down"))
 CT = {"dialect": "compressed-tensors"}
+BOTH = ("vllm", "sglang")
 ANY_SCALES = {"power_of_two_scales": False}
 
 
@@ -22,7 +23,7 @@ class Case:
     config: Any = None
     family: str | None = None
     options: dict = field(default_factory=dict)
-    silent: bool = False  # the loaders take it, and the answers change
+    silent: tuple = ()  # the engines whose loaders take it, and whose answers change
     also: tuple = ()  # other faults that the same damage brings
 
     def build(self, converted, folder):
@@ -169,7 +170,7 @@ STRUCTURE = {
         add_bf16_mtp,
         lambda config: config.update(num_nextn_predict_layers=1),
         family="deepseek_v3",
-        silent=True,
+        silent=BOTH,
     ),
     "mtp dropped": Case(None, "mxfp8", config=lambda config: config.update(num_nextn_predict_layers=1)),
     "fused experts": Case("expert-names", "fp8-block", fuse),
@@ -183,7 +184,7 @@ STRUCTURE = {
         lambda all: all.update({f"{UP}.weight_scale": all[f"{UP}.weight_scale"].repeat(1, 2)}),
     ),
     "one input scale absent": Case("input-scale-missing", "nvfp4", drop(DOWN, "input_scale")),
-    "no input scales": Case("input-scale-missing", "nvfp4", drop("input_scale")),
+    "no input scales": Case("input-scale-missing", "nvfp4", drop("input_scale"), silent=("sglang",)),
     "no input scales, weight-only": Case(None, "nvfp4a16", drop("input_scale")),
     "modelopt fp8 without input scales": Case(
         "input-scale-missing",
@@ -199,7 +200,7 @@ STRUCTURE = {
     "mxfp8 scales named _inv": Case("tensor-name", "mxfp8", rename("weight_scale", "weight_scale_inv")),
     "fp8 block scales without _inv": Case("tensor-name", "fp8-block", rename("weight_scale_inv", "weight_scale")),
     "e8m0-typed scales": Case(
-        "scale-dtype", "mxfp8", each("weight_scale", lambda scales: scales.view(torch.float8_e8m0fnu)), silent=True
+        "scale-dtype", "mxfp8", each("weight_scale", lambda scales: scales.view(torch.float8_e8m0fnu)), silent=BOTH
     ),
     "bf16 block scales": Case(None, "fp8-block", each("weight_scale", torch.Tensor.bfloat16), options=CT),
     "another format declared": Case(
@@ -219,14 +220,14 @@ STRUCTURE = {
     "an absent shared expert": Case("tensor-missing", "mxfp8", drop("shared_experts"), family="deepseek_v3"),
     "an absent layer": Case("tensor-missing", "mxfp8", drop("layers.1.")),
     "a bf16 shared expert in GLM": Case(
-        "shared-expert-fusion", "mxfp8", family="glm4_moe", options={"engine": "vllm"}, silent=True
+        "shared-expert-fusion", "mxfp8", family="glm4_moe", options={"engine": "vllm"}, silent=("sglang",)
     ),
     "a narrowed routing bias": Case(
         "routing-bias-narrowed",
         "mxfp8",
         each("correction_bias", torch.Tensor.bfloat16),
         family="deepseek_v3",
-        silent=True,
+        silent=BOTH,
     ),
 }
 VALUES = {
