@@ -154,6 +154,7 @@ class _Experts(nn.Module):
 
 
 def _build(model: Model, device: torch.device) -> Any:
+    model.require_understood()
     transformers = require_extra("transformers", "eval")
     # transformers saves an infinity as {"__float__": "Infinity"}.
     text = json.dumps(with_declaration(model.checkpoint.config, None))

@@ -8,7 +8,7 @@ import torch
 
 from moeconv.audit.findings import Finding, Findings
 from moeconv.audit.headers import check_headers
-from moeconv.audit.siblings import check_input_scales, check_sizes
+from moeconv.audit.siblings import check_input_scales, check_sizes, discount_outliers
 from moeconv.audit.structure import check_structure
 from moeconv.audit.sweep import Sweep
 from moeconv.errors import Malformed
@@ -83,6 +83,7 @@ class Soundness:
                 sizes[mlps.module] = mlps, by_projection
                 if groups[0].input_origin == INHERITED:
                     check_input_scales(staged, layer, mlps, self._findings)
+        discount_outliers(sizes, staged)
         check_sizes(sizes, self._findings)
         return self._judged(report)
 

@@ -51,8 +51,9 @@ def planned_targets(plan: Plan) -> Targets:
 
 
 def served_targets(model: Model) -> Targets:
-    if model.declaration and model.declaration.config.get("transform_config"):
+    if model.declaration and model.declaration.is_rotated:
         raise MoeconvError(f"The served weights are rotated by a transform_config, and a trainer's are not. {_REMEDY}")
+    model.require_understood()
     targets = Targets({}, [])
     remaining = {name: weight for name, weight in model.weights.items() if weight.spelling}
     for unit in list_units(model):

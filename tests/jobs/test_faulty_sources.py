@@ -172,3 +172,9 @@ def test_an_unknown_setting_in_modelopts_own_file(converted, refused, tmp_path):
     source = shutil.copytree(converted("nvfp4"), tmp_path / "in")
     (source / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4", "rotation": "hadamard"}}')
     refused("dequantize", source, "sets rotation, which")
+
+
+def test_eval_refuses_a_transform_that_it_would_not_apply(speaking, converted, texts, tmp_path):
+    rotated = edited(converted("mxfp8", "qwen3_moe", **COMPRESSED_TENSORS), tmp_path, config=transforms("input"))
+    with pytest.raises(MoeconvError, match="sets transform_config"):
+        moeconv.evaluate(rotated, source=speaking("qwen3_moe"), text=texts[1], device="cpu")

@@ -14,7 +14,10 @@ def make_large(folder, layers, experts, hidden, intermediate, vocabulary=64, sha
     """BF16, one tensor per expert. The same Gaussian values repeat throughout; without `fill` the files are sparse."""
     shapes = {"model.embed_tokens": (vocabulary, hidden), "model.norm": (hidden,)}
     for layer in (f"model.layers.{at}" for at in range(layers)):
-        shapes |= {f"{layer}.post_attention_layernorm": (hidden,), f"{layer}.mlp.gate": (experts, hidden)}
+        shapes |= {f"{layer}.{name}_layernorm": (hidden,) for name in ("input", "post_attention")}
+        shapes |= {f"{layer}.self_attn.{name}_proj": (64, hidden) for name in "qkv"}  # one head, to keep it small
+        shapes |= {f"{layer}.self_attn.{name}_norm": (64,) for name in "qk"}
+        shapes |= {f"{layer}.self_attn.o_proj": (hidden, 64), f"{layer}.mlp.gate": (experts, hidden)}
         for expert in (f"{layer}.mlp.experts.{at}" for at in range(experts)):
             shapes |= {f"{expert}.down_proj": (hidden, intermediate)}
             shapes |= {f"{expert}.{name}_proj": (intermediate, hidden) for name in ("gate", "up")}
@@ -45,7 +48,11 @@ def make_large(folder, layers, experts, hidden, intermediate, vocabulary=64, sha
         list(pool.map(write, names, headers))
     places = {tensor: name for name, entries in zip(names, headers, strict=True) for tensor in entries}
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": places}))
-    (folder / "config.json").write_text(
-        json.dumps(qwen_config(layers, experts, hidden, intermediate) | {"vocab_size": vocabulary})
-    )
+    settings = {
+        "vocab_size": vocabulary,
+        "tie_word_embeddings": True,
+        "num_attention_heads": 1,
+        "num_key_value_heads": 1,
+    }
+    (folder / "config.json").write_text(json.dumps(qwen_config(layers, experts, hidden, intermediate) | settings))
     return folder
