@@ -12,15 +12,16 @@ from moeconv.report import Report
 from moeconv.version import __version__
 
 if TYPE_CHECKING:
-    from moeconv.jobs.conversion import convert, dequantize
-    from moeconv.jobs.evaluation import evaluate
-    from moeconv.jobs.inspection import inspect
-    from moeconv.jobs.packing import load_packed_layer, pack, unpack
-    from moeconv.jobs.pushing import push
-    from moeconv.jobs.quantization import quantize
-    from moeconv.jobs.verification import verify
-    from moeconv.jobs.weight_sync import WeightSync
-    from moeconv.kernels.dense import pack_mxfp8_linear
+    from moeconv.conversion.convert import convert, dequantize
+    from moeconv.conversion.pack import pack, unpack
+    from moeconv.conversion.quantize import quantize
+    from moeconv.conversion.sync.api import WeightSync
+    from moeconv.evaluation.api import evaluate
+    from moeconv.kernels.flashinfer.dense import pack_mxfp8_linear
+    from moeconv.kernels.loading import load_packed_layer
+    from moeconv.publishing.api import push
+    from moeconv.verification.api import verify
+    from moeconv.verification.inspection import inspect
 
 __all__ = [
     "GateError",
@@ -44,18 +45,18 @@ __all__ = [
 
 # These import torch, so they load on first use.
 _HOMES = {
-    "WeightSync": "jobs.weight_sync",
-    "convert": "jobs.conversion",
-    "dequantize": "jobs.conversion",
-    "evaluate": "jobs.evaluation",
-    "inspect": "jobs.inspection",
-    "load_packed_layer": "jobs.packing",
-    "pack": "jobs.packing",
-    "pack_mxfp8_linear": "kernels.dense",
-    "push": "jobs.pushing",
-    "quantize": "jobs.quantization",
-    "unpack": "jobs.packing",
-    "verify": "jobs.verification",
+    "WeightSync": "conversion.sync.api",
+    "convert": "conversion.convert",
+    "dequantize": "conversion.convert",
+    "evaluate": "evaluation.api",
+    "inspect": "verification.inspection",
+    "load_packed_layer": "kernels.loading",
+    "pack": "conversion.pack",
+    "pack_mxfp8_linear": "kernels.flashinfer.dense",
+    "push": "publishing.api",
+    "quantize": "conversion.quantize",
+    "unpack": "conversion.pack",
+    "verify": "verification.api",
 }
 
 

@@ -85,3 +85,12 @@ def _value(hint: Any, value: Any, where: str) -> Any:
         return hint(value)
     wanted = _KINDS.get(hint, "a list" if origin in (tuple, list) else "a table")
     raise MoeconvError(f"{where} must be {wanted}, not {value!r}.")
+
+
+_PACKAGE = Path(__file__).parent
+
+
+def data_files(folder: str) -> dict[str, Path]:
+    """The TOML files of a data folder, by stem."""
+    root = _PACKAGE if (_PACKAGE / folder).is_dir() else _PACKAGE.parent
+    return {path.stem: path for path in sorted((root / folder).glob("*.toml"))}

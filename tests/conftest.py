@@ -58,7 +58,7 @@ def converted(tmp_path_factory, qwen, family):
 def simulated(monkeypatch):
     """Makes the flat FlashInfer functions run on the CPU, and returns their module."""
     monkeypatch.setitem(sys.modules, "flashinfer", flashinfer := simulated_flashinfer())
-    monkeypatch.setattr("moeconv.gate.kernel_gate.unavailable", lambda kernel, device: None)
+    monkeypatch.setattr("moeconv.verification.checks.kernel_check.unavailable", lambda kernel, device: None)
     return flashinfer.fused_moe
 
 

@@ -17,7 +17,7 @@ from moeconv.cli.terminal import TerminalProgress, say, say_json, say_table
 @options.as_json
 def bench(as_json: bool, **given: Any) -> None:
     """Time one of MODEL's MoE layers on each kernel that runs here."""
-    from moeconv.jobs.bench import bench
+    from moeconv.evaluation.bench.api import bench
 
     with TerminalProgress() as progress:
         report = bench(**options.given(given), progress=progress)

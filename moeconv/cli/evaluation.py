@@ -51,6 +51,6 @@ def evaluate(as_json: bool, **given: Any) -> None:
 @click.option("-o", "--output", metavar="FILE", help="By default moeconv-report.html in MODEL's folder.")
 def report(**given: Any) -> None:
     """Write MODEL's errors, checks and evaluation as one HTML page."""
-    from moeconv.jobs.report_page import write_report_page
+    from moeconv.publishing.report_page import write_report_page
 
     say(f"Wrote {write_report_page(**options.given(given))}")

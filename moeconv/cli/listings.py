@@ -10,7 +10,7 @@ from moeconv.cli.terminal import say, say_json, say_table
 @options.as_json
 def recipes(as_json: bool) -> None:
     """List the preset recipes."""
-    from moeconv.recipe import presets
+    from moeconv.conversion.recipe import presets
 
     if as_json:
         say_json({name: {"description": each.description, **each.settings()} for name, each in presets().items()})
@@ -23,7 +23,7 @@ def recipes(as_json: bool) -> None:
 @options.as_json
 def kernels(device: str | None, as_json: bool) -> None:
     """Show FlashInfer's kernels, their limits, and which can run here."""
-    from moeconv.jobs.kernel_matrix import kernel_matrix
+    from moeconv.kernels.listing import kernel_matrix
 
     rows = kernel_matrix(device)
     if as_json:

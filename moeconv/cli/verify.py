@@ -9,7 +9,7 @@ from moeconv.cli.terminal import TerminalProgress, say, say_json, say_table, ver
 from moeconv.units import show_size
 
 if TYPE_CHECKING:
-    from moeconv.jobs.verification import Verification
+    from moeconv.verification.api import Verification
 
 
 @click.command()

@@ -8,8 +8,8 @@ from lm_eval.api.model import TemplateLM
 from lm_eval.models.utils import normalize_gen_kwargs
 
 from moeconv.errors import MoeconvError
-from moeconv.inference.generation import generate
-from moeconv.inference.runner import Runner
+from moeconv.models.runner.generation import generate
+from moeconv.models.runner.runner import Runner
 from moeconv.progress import Progress
 
 _BATCH_TOKENS = {"cpu": 16_384, "cuda": 65_536}

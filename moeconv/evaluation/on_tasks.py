@@ -66,7 +66,7 @@ def server_model(url: str, name: str, tokenizer: Any) -> Any:
     return served
 
 
-class Tasks:
+class TaskRunner:
     def __init__(self, specs: list[TaskSpec]) -> None:
         self._harness = require_extra("lm_eval", "eval")
         named = not all(spec.definition for spec in specs)  # indexing lm-eval's own tasks takes seconds

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from moeconv.evaluation_report import Estimate, TextResult, binomial_error
-from moeconv.inference.divergence import compare_predictions
-from moeconv.inference.runner import Routed, Runner
+from moeconv.models.runner.divergence import compare_predictions
+from moeconv.models.runner.runner import Routed, Runner
 from moeconv.progress import Progress
+from moeconv.report import Estimate, TextResult, binomial_error
 
 _SPAN = 64  # tokens; neighbours' errors are related, so standard errors come from the means of spans
 
@@ -28,7 +28,7 @@ class Pass:
             progress.advance(step)
             return experts(routed)
 
-        progress.start(step * sum(not layer.draft for layer, _ in runner.model.routed))
+        progress.start(step * sum(not layer.is_mtp for layer, _ in runner.model.routed))
         runner.experts = recording
         try:
             return cls(runner, runner.hidden_states(rows).last_hidden_state, torch.stack(routes))

@@ -8,21 +8,21 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from moeconv.dialects.stored import StoredWeight
 from moeconv.errors import MoeconvError
-from moeconv.families.structure import Mlps
-from moeconv.inference.experts import StreamedExperts
-from moeconv.inference.runner import Routed, Runner
 from moeconv.kernels.choice import KernelChoice, arch_of
 from moeconv.kernels.kernel import Kernel
 from moeconv.kernels.layer import PackedLayer, unavailable
-from moeconv.layouts.packing import Packing
+from moeconv.kernels.packing import Packing
+from moeconv.models.dialects.stored import StoredWeight
+from moeconv.models.families.structure import MlpSpec
+from moeconv.models.matrices import load_scalars
+from moeconv.models.model import Model
+from moeconv.models.runner.experts import StreamedExperts
+from moeconv.models.runner.runner import Routed, Runner
 from moeconv.numerics.backends import FASTEST, load_backend
 from moeconv.numerics.formats import E4M3, Format
 from moeconv.numerics.rounding import Rounding
 from moeconv.numerics.tensor import QuantizedTensor
-from moeconv.weights.matrices import load_scalars
-from moeconv.weights.model import Model
 
 
 def rounded_inputs(fmt: Format, values: Tensor, static_scale: Tensor | None) -> Tensor:
@@ -63,20 +63,20 @@ def serving_runner(
             return lambda values: values
         return partial(rounded_inputs, fmt, static_scale=_static_scale(model, weights, device))
 
-    def round_experts(mlps: Mlps, down: bool, values: Tensor) -> Tensor:
-        return rounding(tuple(mlps.weights("down" if down else "up")))(values)
+    def round_experts(mlp: MlpSpec, down: bool, values: Tensor) -> Tensor:
+        return rounding(tuple(mlp.weights("down" if down else "up")))(values)
 
     streamed = StreamedExperts(model, device, round_experts, resident)
     kernels = {
-        mlps.module: _kernel(model, mlps, kernel, device)
-        for _, mlps in model.routed
-        if kernel and model.stored(mlps).format
+        mlp.module: _kernel(model, mlp, kernel, device)
+        for _, mlp in model.routed
+        if kernel and model.stored(mlp).format
     }
 
     def experts(routed: Routed) -> Tensor:
-        mlps = routed.layer.routed
-        assert mlps is not None
-        return _on_kernel(model, mlps, kernels[mlps.module], routed) if mlps.module in kernels else streamed(routed)
+        mlp = routed.layer.routed
+        assert mlp is not None
+        return _on_kernel(model, mlp, kernels[mlp.module], routed) if mlp.module in kernels else streamed(routed)
 
     runner = Runner(model, device, experts, lambda name, values: rounding((name,))(values), resident)
     quantizes = simulate and any(
@@ -97,8 +97,8 @@ def _static_scale(model: Model, weights: list[StoredWeight], device: torch.devic
     return scales.amax(0, keepdim=True)
 
 
-def _kernel(model: Model, mlps: Mlps, choice: KernelChoice, device: torch.device) -> Kernel:
-    stored = model.stored(mlps)
+def _kernel(model: Model, mlp: MlpSpec, choice: KernelChoice, device: torch.device) -> Kernel:
+    stored = model.stored(mlp)
     fitting = KernelChoice(choice.kernel, arch_of(device)).fitting(stored.format, model.activation, stored.has_biases)
     usable = [each for each in fitting if stored.has_input_scales or not each.static_inputs]
     for kernel in usable:
@@ -108,8 +108,8 @@ def _kernel(model: Model, mlps: Mlps, choice: KernelChoice, device: torch.device
     raise MoeconvError(f"--kernel was given, and none can run: {reason}.")
 
 
-def _on_kernel(model: Model, mlps: Mlps, kernel: Kernel, routed: Routed) -> Tensor:
-    experts = model.stored(mlps).load(model.folder, range(mlps.count), routed.tokens.device)
+def _on_kernel(model: Model, mlp: MlpSpec, kernel: Kernel, routed: Routed) -> Tensor:
+    experts = model.stored(mlp).load(model.folder, range(mlp.count), routed.tokens.device)
     packing = Packing.of(kernel.layout, experts)
     layer = PackedLayer(kernel, packing, packing.pack(experts), routed.ids.shape[1])
     batches = zip(*(each.split(4096) for each in (routed.tokens, routed.ids, routed.weights)), strict=True)

@@ -6,8 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePath
 
-from moeconv.evaluation_report import TextResult
-from moeconv.report import Coverage
+from moeconv.report import Coverage, TextResult
 
 
 @dataclass(frozen=True)

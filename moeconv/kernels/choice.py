@@ -6,9 +6,9 @@ import torch
 
 from moeconv import schema
 from moeconv.errors import MoeconvError
-from moeconv.experts import Activation
 from moeconv.kernels.kernel import Kernel
 from moeconv.kernels.table import ARCHS, BACKENDS, KERNELS
+from moeconv.models.activation import Activation
 from moeconv.numerics.formats import Format
 
 
@@ -61,3 +61,13 @@ def arch_of(device: torch.device) -> int | None:
 
 def _nearest(kernel: Kernel, arch: int | None) -> int:
     return min(kernel.archs, key=lambda each: abs(each - (arch or 90)))
+
+
+def packing_choice(kernel: str | None, arch: str | None, device: torch.device) -> KernelChoice:
+    """Packed bytes suit one kernel on one architecture, so neither may stay open."""
+    choice = KernelChoice.parse(kernel, arch or arch_of(device))
+    if choice.kernel is None:
+        raise MoeconvError(f"Say which kernel to pack for, with --kernel: {', '.join(BACKENDS)}.")
+    if choice.arch is None:
+        raise MoeconvError("Say which GPUs to pack for, with --arch: sm90, sm100 or sm120.")
+    return choice

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from moeconv.experts import Activation
-from moeconv.layouts.layout import Layout
+from moeconv.kernels.layout import Layout
+from moeconv.models.activation import Activation
 from moeconv.numerics.formats import Format, all_formats
 
 Inputs = Literal["bf16", "fp8", "fp8-block", "mxfp8", "nvfp4", "mxfp4"]

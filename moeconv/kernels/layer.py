@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from moeconv.errors import MoeconvError, install_hint
-from moeconv.kernels.failures import KernelUnavailable, calling
+from moeconv.kernels.flashinfer.failures import KernelUnavailable, calling
 from moeconv.kernels.kernel import Kernel
-from moeconv.layouts.packing import Packed, Packing
+from moeconv.kernels.packing import Packed, Packing
 
 
 class Caller(Protocol):
@@ -33,7 +33,7 @@ class Caller(Protocol):
 
 
 def caller(kernel: Kernel) -> Caller:
-    return cast(Caller, importlib.import_module(f"{__package__}.{kernel.backend}"))
+    return cast(Caller, importlib.import_module(f"{__package__}.flashinfer.{kernel.backend}"))
 
 
 def unavailable(kernel: Kernel, device: torch.device) -> str | None:

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from moeconv.kernels.kernel import Inputs, Kernel
-from moeconv.layouts.layout import Layout
-from moeconv.layouts.steps import (
+from moeconv.kernels.layout import Layout
+from moeconv.kernels.steps import (
     BLOCK_MAJOR_K,
     FOLD_SM90,
     INTERLEAVE,

@@ -5,7 +5,7 @@ from functools import cache
 from typing import Any, Literal
 
 from moeconv import schema
-from moeconv.resources import data_files
+from moeconv.schema import data_files
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class Format:
     activations: Literal["dynamic", "static", "unquantized"]
     error_bound: float  # the worst relative L2 error that sound rounding can give one run of weights
     max_kl: float  # where `eval` fails by default: several times what sound rounding gave on ordinary text
-    spellings: tuple[Any, ...] = field(compare=False, repr=False)  # for `moeconv.dialects`; the default first
+    schemes: tuple[Any, ...] = field(compare=False, repr=False)  # for `moeconv.dialects`; the default first
     vectors: tuple[Any, ...] = field(default=(), compare=False, repr=False)
     search: Search | None = None
     hidden_multiple: int = 1

@@ -122,7 +122,7 @@ class QuantizedTensor:
 Matrices = Tensor | QuantizedTensor
 
 
-def dense(matrices: Matrices, dtype: torch.dtype = torch.float32) -> Tensor:
+def dequantize(matrices: Matrices, dtype: torch.dtype = torch.float32) -> Tensor:
     """Decoded to `dtype` if quantized, and otherwise as they are."""
     return matrices.decode(dtype) if isinstance(matrices, QuantizedTensor) else matrices
 

@@ -3,10 +3,9 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from moeconv.evaluation_report import Evaluation
 from moeconv.numerics.formats import all_formats
 from moeconv.publishing.card_file import Card, Setting
-from moeconv.report import Check, Report, Support, compatibility_rows
+from moeconv.report import Check, Evaluation, Report, Support, compatibility_rows
 
 # These speak of the source's weights, or of what the source derives from.
 _NOT_INHERITED = ("base_model", "base_model_relation", "model-index", "new_version")

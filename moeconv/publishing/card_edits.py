@@ -41,8 +41,8 @@ def keep_edits(generated: Card, on_hub: Card) -> Merged:
         lost.append("moeconv's own section, which lacks one of its markers")
     if on_hub.section is None:
         # A card that was written by hand goes on top, unless the folder holds the same text.
-        own_text = "" if on_hub.below == generated.below else on_hub.below
-        on_hub = replace(on_hub, above=own_text, below="", checksums={})
+        generate_samples = "" if on_hub.below == generated.below else on_hub.below
+        on_hub = replace(on_hub, above=generate_samples, below="", checksums={})
 
     new_parts, hub_parts, kept = _parts(generated), _parts(on_hub), {}
     for part in hub_parts | new_parts:

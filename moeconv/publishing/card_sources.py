@@ -6,8 +6,8 @@ from dataclasses import replace
 from moeconv.errors import MoeconvError
 from moeconv.publishing.card_edits import checksums, keep_edits
 from moeconv.publishing.card_file import CARD, Card, parse_card, require_card_size
+from moeconv.publishing.upload import Contents
 from moeconv.storage.files import Files
-from moeconv.storage.upload import Contents
 
 _COMMIT_TITLE = re.compile(r"Upload .* weights with moeconv")
 

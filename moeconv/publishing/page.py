@@ -5,8 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from html import escape
 from pathlib import Path
 
-from moeconv.evaluation_report import Evaluation
-from moeconv.report import Report
+from moeconv.report import Evaluation, Report
 from moeconv.units import show_size
 
 _LOW, _HIGH = (238, 244, 251), (12, 58, 128)

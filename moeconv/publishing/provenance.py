@@ -10,8 +10,7 @@ from os.path import realpath
 from pathlib import Path, PurePath
 from typing import Any, TypeVar
 
-from moeconv.evaluation_report import Evaluation
-from moeconv.report import Report
+from moeconv.report import Evaluation, Report
 from moeconv.storage.hub import is_hub_id
 from moeconv.storage.side_files import names_private_files
 

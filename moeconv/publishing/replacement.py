@@ -4,12 +4,12 @@ import re
 from collections.abc import Collection
 
 from moeconv.errors import Malformed
+from moeconv.publishing.upload import Contents
 from moeconv.storage.checkpoint import INDEX
 from moeconv.storage.files import parse_json
 from moeconv.storage.limits import MAX_JSON_BYTES
 from moeconv.storage.output import EVALUATION, REPORT, REPORT_PAGE
 from moeconv.storage.side_files import CHOSEN_RECIPE, RESCALING, UNPACK_RECORD
-from moeconv.storage.upload import Contents
 
 _SHARD = re.compile(r"model(-\d+-of-\d+)?\.safetensors")
 # These are true of the old weights only, and would contradict the new ones.

@@ -15,9 +15,9 @@ import torch
 from moeconv import Progress
 from moeconv.evaluation.on_text import Pass, measure_text
 from moeconv.evaluation.serving import serving_runner
-from moeconv.inference.texts import load_tokenizer, token_rows
-from moeconv.pipeline.quantizer import choose_device
-from moeconv.weights.model import open_model
+from moeconv.models.model import open_model
+from moeconv.models.runner.texts import load_tokenizer, token_rows
+from moeconv.numerics.devices import choose_device
 
 
 def main():
@@ -30,7 +30,7 @@ def main():
     source, device = open_model(given.source), choose_device(None)
     tokenizer = load_tokenizer(source)
     rows = torch.cat([token_rows(text, tokenizer, given.samples, 512) for text in given.texts])
-    original, yardstick = Pass.over(serving_runner(source, device, False)[0], rows, Progress()), None
+    original, reference_norm = Pass.over(serving_runner(source, device, False)[0], rows, Progress()), None
     print("model", *(text.stem for text in given.texts), "mean", "its error", "top-1", sep=" | ")
     for name in given.models:
         quantized = Pass.over(
@@ -42,8 +42,8 @@ def main():
         ]
         kls = [each.kl.value for each in results]
         kls.append(fmean(kls))
-        yardstick = yardstick or kls
-        figures = [f"{kl:.4f} ({kl / first:.2f})" for kl, first in zip(kls, yardstick, strict=True)]
+        reference_norm = reference_norm or kls
+        figures = [f"{kl:.4f} ({kl / first:.2f})" for kl, first in zip(kls, reference_norm, strict=True)]
         error = math.hypot(*(each.kl.standard_error for each in results)) / len(results)
         top = fmean(each.top1_agreement.value for each in results)
         print(Path(name).name, *figures, f"{error:.4f}", f"{top:.1%}", sep=" | ", flush=True)

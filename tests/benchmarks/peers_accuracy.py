@@ -14,9 +14,9 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import GraniteMoeForCausalLM
 
-from moeconv.inference.texts import load_tokenizer, token_rows
-from moeconv.numerics.feedback import _nearest
-from moeconv.weights.model import open_model
+from moeconv.models.model import open_model
+from moeconv.models.runner.texts import load_tokenizer, token_rows
+from moeconv.numerics.gptq import _nearest
 
 LLM_COMPRESSOR = {
     "llm-compressor-gptq": ("GPTQModifier", "memoryless_minmax"),
@@ -110,12 +110,12 @@ def main(source, text, output, setting):
     decode = (by_modelopt if setting in MODELOPT else by_llm_compressor)(model, rows, setting)
 
     tensors = load_file(source.folder / "model.safetensors")
-    for (_, mlps), block in zip(source.routed, blocks, strict=True):
+    for (_, mlp), block in zip(source.routed, blocks, strict=True):
         gate, up, down = (
             torch.stack([decode(getattr(expert, f"{name}_proj")).bfloat16() for expert in block.experts])
             for name in PROJECTIONS
         )
-        tensors |= {mlps.fused[0]: torch.cat([gate, up], 1), mlps.fused[1]: down}
+        tensors |= {mlp.stacked[0]: torch.cat([gate, up], 1), mlp.stacked[1]: down}
         del block.experts
     output.mkdir()
     save_file(tensors, output / "model.safetensors")

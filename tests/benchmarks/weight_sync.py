@@ -12,7 +12,7 @@ from unittest.mock import patch
 import torch
 
 import moeconv
-from moeconv.sync.finite import DeviceCheck
+from moeconv.conversion.sync.finite import DeviceCheck
 from tests.support.large import make_large
 
 LAYERS, EXPERTS, HIDDEN, INTERMEDIATE = 48, 128, 2048, 768

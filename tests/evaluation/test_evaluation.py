@@ -12,12 +12,12 @@ from click.testing import CliRunner
 import moeconv
 from moeconv import MoeconvError
 from moeconv.cli import main
-from moeconv.evaluation import hypothesis
+from moeconv.evaluation import significance
 from moeconv.evaluation.on_tasks import TaskSpec, server_model
 from moeconv.evaluation.serving import rounded_inputs, serving_runner
-from moeconv.inference.texts import load_tokenizer, token_rows
+from moeconv.models.model import open_model
+from moeconv.models.runner.texts import load_tokenizer, token_rows
 from moeconv.progress import Progress
-from moeconv.weights.model import open_model
 from tests.support.checkpoints import edited, read_json
 from tests.support.corpus import exchange
 from tests.support.text import WORDS, babble, with_tokenizer
@@ -124,7 +124,7 @@ def test_exchanged_halves_fail_and_mxfp8_passes(family, texts, tmp_path):
 
 @pytest.mark.parametrize(("samples", "drop", "margin"), [(4096, 2.747, 1.817), (1319, 4.841, 3.203)])
 def test_the_unpaired_test(samples, drop, margin):
-    results = [hypothesis.unpaired("task", "acc", [80 - margin + step] * samples, 80) for step in (0.01, -0.01)]
+    results = [significance.unpaired("task", "acc", [80 - margin + step] * samples, 80) for step in (0.01, -0.01)]
     assert (results[0].detectable_drop, 80 - results[0].threshold) == pytest.approx((drop, margin), abs=5e-4)
     assert [result.passed for result in results] == [True, False]
 
@@ -132,19 +132,19 @@ def test_the_unpaired_test(samples, drop, margin):
 def test_the_paired_test_sees_what_the_unpaired_cannot():
     source, worse = [100] * 700 + [0] * 300, [0] * 20 + [100] * 685 + [0] * 295
     assert (
-        hypothesis.unpaired("task", "acc", worse, 70).passed
-        and not hypothesis.paired("task", "acc", worse, source).passed
+        significance.unpaired("task", "acc", worse, 70).passed
+        and not significance.paired("task", "acc", worse, source).passed
     )
-    assert hypothesis.paired("task", "acc", source, source).detectable_drop > 0
+    assert significance.paired("task", "acc", source, source).detectable_drop > 0
 
 
 def test_tests_that_could_not_fail_are_refused():
     with pytest.raises(MoeconvError, match=r"reference score .* is 0"):
-        hypothesis.unpaired("task", "acc", [0] * 1000, 0)
+        significance.unpaired("task", "acc", [0] * 1000, 0)
     with pytest.raises(MoeconvError, match="even a score of zero would pass"):
-        hypothesis.unpaired("task", "acc", [100] * 8, 40)
+        significance.unpaired("task", "acc", [100] * 8, 40)
     with pytest.raises(MoeconvError, match="even a score of zero would pass"):
-        hypothesis.paired("task", "acc", [0] * 50, [100] * 2 + [0] * 48)
+        significance.paired("task", "acc", [0] * 50, [100] * 2 + [0] * 48)
 
 
 @pytest.mark.parametrize("metric", KINDS)
@@ -199,7 +199,7 @@ def test_one_model_is_in_memory_at_a_time(speaking, task, monkeypatch):
         counts.append(len(alive))
         return runner, activations
 
-    monkeypatch.setattr("moeconv.jobs.evaluation.serving_runner", counted)
+    monkeypatch.setattr("moeconv.evaluation.api.serving_runner", counted)
     moeconv.evaluate(speaking("qwen3_moe"), source=speaking("qwen3_moe"), tasks=task("acc"), device="cpu")
     assert counts == [1, 1]
 

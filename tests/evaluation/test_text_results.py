@@ -12,10 +12,9 @@ import moeconv
 from moeconv import MoeconvError
 from moeconv.evaluation.on_text import _mean, _share
 from moeconv.evaluation.text_identity import TextIdentity, merged
-from moeconv.evaluation_report import Estimate, Evaluation
-from moeconv.publishing.records import read_evaluation
-from moeconv.report import Coverage
+from moeconv.report import Coverage, Estimate, Evaluation
 from moeconv.storage.hub import locate
+from moeconv.storage.records import read_evaluation
 from tests.support.checkpoints import read_json
 from tests.support.text import babble
 

@@ -6,9 +6,9 @@ from click.testing import CliRunner
 
 import moeconv
 from moeconv.cli import main
-from moeconv.reference.moe import routed_output
-from moeconv.weights.block import load_block
-from moeconv.weights.model import open_model
+from moeconv.models.model import open_model
+from moeconv.models.reference.loading import load_block
+from moeconv.models.reference.moe import routed_output
 from tests.support.checkpoints import EXPERT, assert_same_tensors, edited, load, make_qwen, read_json
 from tests.support.corpus import AGAINST_SOURCE, VALUES
 from tests.support.faults import plant

@@ -5,9 +5,9 @@ import torch
 
 import moeconv
 from moeconv import GateError
-from moeconv.gate.fused import check_kernel
 from moeconv.kernels.layer import unavailable
 from moeconv.kernels.table import DENSE_KERNELS, KERNELS
+from moeconv.verification.checks.kernel import check_kernel
 from tests.support.experts import CLAMPED, GEGLU, RELU2, SWIGLU, make_experts
 from tests.support.faults import plant
 from tests.support.layout_cases import CASES, known_answers, our_digest

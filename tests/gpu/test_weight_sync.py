@@ -1,4 +1,4 @@
-"""Run tests/sync and tests/numerics on a GPU too: there their Triton cases use it."""
+"""Run tests/conversion/sync and tests/numerics on a GPU too: there their Triton cases use it."""
 
 import warnings
 
@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from moeconv import MoeconvError, WeightSync
+from tests.conversion.sync.served import assert_decodes_to, every_storage_scheme, make_served, stacked, trainer_weights
 from tests.support.checkpoints import assert_same_tensors, load
-from tests.sync.served import assert_decodes_to, every_storage_scheme, make_served, stacked, trainer_weights
 
 
 def on_gpu(weights):

@@ -3,10 +3,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from moeconv.gate.weights import check_weights
 from moeconv.numerics.backends import load_backend
 from moeconv.numerics.recode import recode_together
 from moeconv.numerics.rounding import Rounding
+from moeconv.verification.checks.weights import check_weights
 from tests.support.weights import FORMATS, awkward, every_scheme, gaussian, quantized, relative_error
 
 CPU = load_backend("cpu")

@@ -9,8 +9,8 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from moeconv.publishing.provenance import hub_source, public_report, without_local_paths
-from moeconv.publishing.records import read_report
 from moeconv.storage.hub import locate
+from moeconv.storage.records import read_report
 
 COMMIT = "a" * 40
 SNAPSHOT = f"/home/me/cache/models--owner--tiny/snapshots/{COMMIT}"

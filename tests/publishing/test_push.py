@@ -12,11 +12,11 @@ from click.testing import CliRunner
 import moeconv
 from moeconv import MoeconvError
 from moeconv.cli import main
-from moeconv.evaluation_report import Evaluation, TaskResult
-from moeconv.jobs.pushing import check_before_converting
-from moeconv.publishing.records import read_evaluation
+from moeconv.models.model import open_model
+from moeconv.publishing.api import check_before_converting
+from moeconv.report import Evaluation, TaskResult
 from moeconv.storage.hub import locate
-from moeconv.weights.model import open_model
+from moeconv.storage.records import read_evaluation
 from tests.support.checkpoints import EXPERT, edited, read_json
 from tests.support.hub import READER
 

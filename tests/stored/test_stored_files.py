@@ -5,10 +5,10 @@ import shutil
 from pathlib import Path
 
 import moeconv
-from moeconv.publishing.records import read_evaluation, read_report
-from moeconv.recipe import load_recipe
+from moeconv.conversion.recipe import load_recipe
 from moeconv.storage.hub import locate
 from moeconv.storage.journal import read_journals
+from moeconv.storage.records import read_evaluation, read_report
 from tests.support.checkpoints import assert_same_tensors, load, read_json
 from tests.support.interruptions import Notices
 

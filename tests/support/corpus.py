@@ -1,4 +1,4 @@
-"""Broken checkpoints, and sound ones that look odd. `tests/engines` gives the same ones to the real loaders."""
+"""Broken checkpoints, and sound ones that look odd. `tests/engines/loaders` gives the same ones to the real loaders."""
 
 import re
 from dataclasses import dataclass, field
@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from moeconv.layouts.steps import SWIZZLE, apply_steps
+from moeconv.kernels.steps import SWIZZLE, apply_steps
 from tests.support.checkpoints import EXPERT, edited
 
 GATE, UP, DOWN = (f"{EXPERT}.{name}_proj" for name in ("gate", "up", "down"))

@@ -6,10 +6,11 @@ from dataclasses import replace
 
 import torch
 
-from moeconv.experts import Activation, ExpertWeights
+from moeconv.models.activation import Activation
+from moeconv.models.experts import ExpertWeights
 from moeconv.numerics.backends import FASTEST
+from moeconv.numerics.quantizer import Quantizer
 from moeconv.numerics.tensor import CODE_DTYPES, SCALE_DTYPES, QuantizedTensor
-from moeconv.pipeline.quantizer import Quantizer
 from tests.support.weights import FORMATS, raw
 
 SWIGLU, CLAMPED, RELU2 = Activation(), Activation("clamped-swiglu"), Activation("relu2")

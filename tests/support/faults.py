@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import torch
 
-from moeconv.experts import Activation
-from moeconv.gate.mistakes import each_matrix, exchange_nibbles, invert_global_scale
-from moeconv.layouts.packing import Packing
-from moeconv.layouts.steps import INTERLEAVE, SWIZZLE
+from moeconv.kernels.packing import Packing
+from moeconv.kernels.steps import INTERLEAVE, SWIZZLE
+from moeconv.models.activation import Activation
+from moeconv.verification.checks.mistakes import each_matrix, exchange_nibbles, invert_global_scale
 
 
 def _kill_expert_two(packing, experts):
@@ -62,5 +62,5 @@ def plant(monkeypatch, fault):
         def pack(self, experts):
             return Packing.pack(*change(self, experts)) if change else super().pack(experts)
 
-    monkeypatch.setattr("moeconv.gate.fused.Packing", Faulty)
+    monkeypatch.setattr("moeconv.verification.checks.kernel.Packing", Faulty)
     return diagnosis

@@ -3,11 +3,11 @@
 import json
 from pathlib import Path
 
+from moeconv.kernels.packing import Packing
 from moeconv.kernels.table import KERNELS
-from moeconv.layouts.packing import Packing
 from tests.support.experts import digest, fixed_experts
 
-KNOWN_ANSWERS = Path(__file__).parents[1] / "layouts" / "known_answers.json"
+KNOWN_ANSWERS = Path(__file__).parents[1] / "kernels" / "known_answers.json"
 PARTS = ("fc1_weight", "fc1_scale", "fc2_weight", "fc2_scale")
 
 

@@ -10,12 +10,12 @@ from flashinfer.fused_moe import core
 from flashinfer.gemm import gemm_base
 
 import moeconv
-from moeconv.gate.fused import packed_for_probes
-from moeconv.gate.probes import make_probes
 from moeconv.kernels.kernel import ACTIVATION_TYPES
 from moeconv.kernels.layer import caller
 from moeconv.kernels.table import ARCHS, KERNELS
-from moeconv.numerics.tensor import dense
+from moeconv.numerics.tensor import dequantize
+from moeconv.verification.checks.kernel import packed_for_probes
+from moeconv.verification.checks.probes import make_probes
 from tests.support.experts import CLAMPED, RELU2, SWIGLU, digest, make_experts
 from tests.support.weights import gaussian, quantized
 from tests.upstream.helpers import shuffle, swizzle
@@ -32,7 +32,7 @@ CASES = [
 @pytest.mark.parametrize(("kernel", "activation", "biases", "hidden", "intermediate"), CASES)
 def test_the_call_reaches_the_binary(kernel, activation, biases, hidden, intermediate, monkeypatch):
     experts = make_experts(kernel.weights, 4, hidden, intermediate, activation, biases)
-    layer = packed_for_probes(kernel, experts, make_probes(experts.map(dense)))
+    layer = packed_for_probes(kernel, experts, make_probes(experts.map(dequantize)))
     if kernel.backend == "cutile":  # its runner needs the GPU; test_flashinfer_layouts.py compares its weights
         (backend,) = layer.arguments["config"].backend
         runner = fused_moe.layer._BACKEND_RUNNERS[type(backend)]

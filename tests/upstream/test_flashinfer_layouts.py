@@ -8,11 +8,11 @@ import torch
 from flashinfer import fused_moe
 from flashinfer.fused_moe import core, prepare
 
-from moeconv.kernels.cutile import weight_view
+from moeconv.kernels import steps
+from moeconv.kernels.flashinfer.cutile import weight_view
 from moeconv.kernels.layer import PackedLayer
+from moeconv.kernels.packing import Packing
 from moeconv.kernels.table import KERNELS
-from moeconv.layouts import steps
-from moeconv.layouts.packing import Packing
 from tests.support.experts import RELU2, SWIGLU, digest, fixed_bytes, make_experts
 from tests.support.layout_cases import CASES, experts_of, known_answers, our_digest
 from tests.upstream.helpers import cutile, each_expert, needs_hopper, swizzle, up_then_gate, upstream_digest

@@ -1,1 +1,0 @@
-"""Judges a checkpoint from any tool: its structure, its values, and its agreement with a source."""

@@ -1,0 +1,1 @@
+"""Writes a checkpoint: `quantize`, `convert`, `dequantize`, `pack`, `unpack`, and weight updates for RL."""

@@ -1,0 +1,1 @@
+"""Quantizes a trainer's weights for an engine, on the device."""

@@ -1,1 +1,0 @@
-"""The names and config under which an engine loads a format. One description writes and reads."""

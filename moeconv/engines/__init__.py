@@ -1,0 +1,1 @@
+"""What vLLM, SGLang, TensorRT-LLM and transformers load, and how to start each."""

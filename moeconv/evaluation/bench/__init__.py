@@ -1,0 +1,1 @@
+"""Times a checkpoint's own MoE layer on each kernel."""

@@ -1,1 +1,0 @@
-"""Where each model keeps its experts, and what they compute."""

@@ -1,1 +1,0 @@
-"""The checks that quantized weights pass before they are written."""

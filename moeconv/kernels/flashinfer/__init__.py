@@ -1,0 +1,1 @@
+"""Calls FlashInfer's kernels."""

@@ -1,1 +1,0 @@
-"""The invertible steps that turn canonical weights into a kernel's bytes."""

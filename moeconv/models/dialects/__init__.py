@@ -1,0 +1,1 @@
+"""The tensor names and configs under which tools store quantized weights."""

@@ -1,0 +1,116 @@
+"""The compressed-tensors library's format, which llm-compressor writes."""
+
+import re
+from typing import Any
+
+from moeconv.models.dialects.dialect import Config, Contents, Dialect, tables, unknown_keys
+from moeconv.models.dialects.scheme import StorageScheme
+
+_IDENTITY = ("num_bits", "strategy", "group_size", "block_structure")
+_GROUP_KEYS = ("format", "input_activations", "targets", "weights")
+_ARGUMENT_KEYS = (
+    *_IDENTITY,
+    "actorder",
+    "dynamic",
+    "observer",
+    "observer_kwargs",
+    "scale_dtype",
+    "symmetric",
+    "type",
+    "zp_dtype",
+)
+# A transform at any other location has to run at inference.
+_FOLDED_LOCATIONS = ("weight_input", "weight_output")
+
+
+class CompressedTensors(Dialect):
+    name = "compressed-tensors"
+    methods = ("compressed-tensors", "compressed_tensors")
+    scalar_shape = (1,)
+    keys = (
+        "config_groups",
+        "format",
+        "global_compression_ratio",
+        "ignore",
+        "kv_cache_scheme",
+        "quantization_status",
+        "sparsity_config",
+        "transform_config",
+        "version",
+    )
+
+    def unknown_settings(self, config: Config) -> list[str]:
+        unknown = super().unknown_settings(config)
+        if self.is_rotated(config) and not _is_folded(config["transform_config"]):
+            unknown.append("transform_config")
+        sparsity = config.get("sparsity_config")
+        if sparsity and not (isinstance(sparsity, dict) and sparsity.get("format") == "dense"):
+            unknown.append("sparsity_config")
+        for group in tables(config.get("config_groups")):
+            unknown += unknown_keys(group, _GROUP_KEYS, "config_groups.*.")
+            for part in ("weights", "input_activations"):
+                if isinstance(group.get(part), dict):
+                    unknown += unknown_keys(group[part], _ARGUMENT_KEYS, f"config_groups.*.{part}.")
+            if isinstance(group.get("weights"), dict) and group["weights"].get("actorder") in (
+                True,
+                "group",
+                "dynamic",
+            ):
+                unknown.append("config_groups.*.weights.actorder")  # a block's columns are then not neighbours
+        return unknown
+
+    def is_rotated(self, config: Config) -> bool:
+        return config.get("transform_config") not in (None, {}, {"config_groups": {}})
+
+    def declare(self, contents: Contents) -> Config:
+        mixed = len(contents.modules) > 1
+        groups = {
+            f"group_{number}": {
+                "targets": [_target(module) for module in modules] if mixed else ["Linear"],
+                "format": scheme.config["format"],
+                "weights": _arguments(scheme.config["weights"]),
+                "input_activations": _arguments(scheme.config.get("input_activations")),
+            }
+            for number, (scheme, modules) in enumerate(contents.modules.items())
+        }
+        formats = {scheme.config["format"] for scheme in contents.modules}
+        return {
+            "quant_method": "compressed-tensors",
+            "format": formats.pop() if len(formats) == 1 else "mixed-precision",
+            "quantization_status": "compressed",
+            "config_groups": groups,
+            "ignore": contents.skip,
+        }
+
+    def declares(self, config: Config, scheme: StorageScheme) -> bool:
+        wanted = scheme.config["weights"]
+        for group in tables(config.get("config_groups")):
+            weights, inputs = group.get("weights"), group.get("input_activations")
+            if isinstance(weights, dict) and weights.get("type") == "float":
+                same_weights = all(weights.get(key) == wanted[key] for key in _IDENTITY if key in wanted)
+                static = isinstance(inputs, dict) and inputs.get("dynamic") is not True
+                if same_weights and static == (scheme.format.activations == "static"):
+                    return True
+        return False
+
+
+def _is_folded(transforms: Any) -> bool:
+    """Whether the stored weights hold every transform already, so that the model needs none at inference."""
+    schemes = tables(transforms.get("config_groups")) if isinstance(transforms, dict) else []
+    for scheme in schemes:
+        steps = scheme.get("apply")
+        if not isinstance(steps, list):
+            return False
+        if not all(isinstance(step, dict) and step.get("location") in _FOLDED_LOCATIONS for step in steps):
+            return False
+    return bool(schemes)
+
+
+def _arguments(particular: Config | None) -> Config | None:
+    return particular and {"type": "float", "symmetric": True, **particular}
+
+
+def _target(module: str) -> str:
+    """A pattern, because the engines change prefixes and look for a layer's experts under several names."""
+    tail = module[max(module.find("layers."), 0) :]
+    return rf"re:(.*\.)?{re.escape(tail)}(\..*)?$"

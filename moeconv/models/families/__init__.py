@@ -1,0 +1,1 @@
+"""Where each kind of model keeps its experts, and what they compute."""

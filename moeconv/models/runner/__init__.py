@@ -1,0 +1,1 @@
+"""Runs a whole model through transformers, a layer at a time."""

@@ -1,1 +1,0 @@
-"""Decides every output tensor, its place and the config, from headers alone."""

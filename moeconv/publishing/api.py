@@ -1,0 +1,261 @@
+"""Publishes a verified checkpoint to the Hub."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from moeconv.engines.registry import serve_commands
+from moeconv.errors import Malformed, MoeconvError, listing
+from moeconv.models.dialects.modelopt import QUANT_FILE
+from moeconv.models.model import Model, open_model
+from moeconv.numerics.devices import explained
+from moeconv.paths import typed_path
+from moeconv.progress import Progress
+from moeconv.publishing.card import CardFacts, card_section, inherited_card
+from moeconv.publishing.card_file import CARD, Card
+from moeconv.publishing.card_sources import card_name, card_to_publish, commit_title, folder_card
+from moeconv.publishing.links import links_out
+from moeconv.publishing.provenance import (
+    hub_source,
+    local_paths,
+    public_evaluation,
+    public_report,
+    source_branch,
+    without_local_paths,
+)
+from moeconv.publishing.replacement import replaced_files, rival_files
+from moeconv.publishing.upload import Changes, Contents, Destination
+from moeconv.report import Evaluation, Report
+from moeconv.storage.checkpoint import CONFIG, INDEX
+from moeconv.storage.files import Files
+from moeconv.storage.hub import is_hub_id, locate
+from moeconv.storage.links import untrusted_links
+from moeconv.storage.output import EVALUATION, REPORT, json_bytes
+from moeconv.storage.records import read_evaluation, read_report
+from moeconv.storage.side_files import CHOSEN_RECIPE, RESCALING, side_files
+from moeconv.verification.api import Verification, verify
+
+_DESCRIPTIONS = (CONFIG, INDEX, QUANT_FILE, CHOSEN_RECIPE, RESCALING, REPORT, EVALUATION)
+
+
+@dataclass(frozen=True)
+class Publication:
+    repo: str
+    commit: str | None  # its URL; None in a dry run
+    files: list[str]
+    deleted: list[str]
+    bytes: int
+    card: str
+    verification: Verification
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self) | {"verification": self.verification.to_dict()}
+
+
+@explained()
+def check_before_converting(repo_id: str, source: Model, *, private: bool, base_model: str | None, force: bool) -> None:
+    """Refuse now what would stop the push after the conversion. This changes nothing on the Hub."""
+    destination, files = Destination(repo_id, private), source.checkpoint.files
+    _require_hub_id(base_model)
+    source_card = folder_card(files, side_files(source.checkpoint).copied)
+    origin = hub_source(files.label, files.revision)
+    if not force:
+        _refuse_own_base(repo_id, [base_model, origin, files.label, *source_card.base_models])
+    destination.prepare(create=False)
+    card = inherited_card(source_card, _other_than(repo_id, base_model or origin), formats=[])
+    destination.validate_card(card_to_publish(card, source_card, destination.contents(), force))
+
+
+@explained()
+def push(
+    model: str | Path,
+    repo_id: str,
+    *,
+    private: bool = False,
+    revision: str | None = None,
+    base_model: str | None = None,
+    source: str | Path | None = None,
+    engine: str | None = None,
+    family: str | Path | None = None,
+    device: str | None = None,
+    include: str | Sequence[str] = (),
+    force: bool = False,
+    dry_run: bool = False,
+    progress: Progress | None = None,
+) -> Publication:
+    """Verify a folder, then upload it with a model card. The arguments are the flags of `moeconv push`.
+
+    `revision` is the branch to push to, and `include` holds globs of more files to upload. `force` pushes after a
+    failed evaluation, over the base model, and over edits to the card on the Hub that cannot be kept.
+    """
+    destination, progress = Destination(repo_id, private, revision), progress or Progress()
+    if not typed_path(model).is_dir():
+        raise MoeconvError(f"{model} is not a folder. Give the folder to push, then the repository's id.")
+    _require_hub_id(base_model)
+    reachable = _check_access(destination, dry_run, progress)
+
+    files = locate(model)
+    uploads: dict[str, Path | bytes] = {name: _own_file(files, name) for name in _DESCRIPTIONS if name in files.sizes}
+    try:
+        subject = open_model(model, family=family)
+    except Malformed as error:
+        raise _faulty(model, [f"{error.code}: {error}"]) from error
+    beside = side_files(subject.checkpoint, include)
+    uploads |= {name: _own_file(files, name) for name in [*subject.checkpoint.shards, *beside.copied]}
+    if secrets := sorted(untrusted_links(subject.checkpoint) & uploads.keys()):
+        raise MoeconvError(
+            f"{files.show(secrets[0])} links to a file that is not the model's, so nothing was pushed. Remove the link."
+        )
+    uploads.pop(card_name(beside.copied), None)
+    source_card = folder_card(files, beside.copied)
+    report, evaluation = read_report(files), read_evaluation(files)
+
+    origins = _hub_origins(base_model, source, report)
+    if not force:
+        if evaluation and not evaluation.passed:
+            raise _failed_evaluation(files, evaluation)
+        # Another branch of the base model's repository replaces nothing.
+        if revision in (None, "main", source_branch(report) if report else None):
+            _refuse_own_base(repo_id, [*origins, report.source.model if report else None, *source_card.base_models])
+    base_model = _other_than(repo_id, origins[0]) if origins else None
+    for notice in [*beside.notices, *_card_notices(files, source_card, origins)]:
+        progress.notice(notice)
+
+    # The card is checked before the weights are, since reading them all takes long.
+    card = inherited_card(source_card, base_model, subject.formats)
+    contents = destination.contents() if reachable else Contents(repo_id)
+    is_mtp = card_to_publish(card, source_card, contents, force)
+    if reachable:
+        destination.validate_card(is_mtp)
+
+    engine = engine or ((report.recipe or {}).get("engine") if report else None)
+    verification = verify(
+        model, source=source, engine=engine and str(engine), family=family, device=device, progress=progress
+    )
+    if faults := [finding for finding in verification.findings if finding.severity == "fault"]:
+        raise _faulty(model, [f"{fault.code}: {fault.tensor}. {fault.detail}" for fault in faults])
+
+    facts = _public_facts(repo_id, base_model, subject, verification, report, evaluation)
+    card = replace(card, section=card_section(facts))
+    if facts.report:
+        uploads[REPORT] = json_bytes(facts.report.to_dict())
+    if facts.evaluation:
+        uploads[EVALUATION] = json_bytes(facts.evaluation.to_dict())
+
+    def changes_to(current: Contents) -> Changes:
+        text = card_to_publish(card, source_card, current, force)
+        return Changes({CARD: text.encode()}, replaced_files(current, uploads))
+
+    commit, changes = None, changes_to(contents)
+    if rivals := rival_files(contents, [*uploads, *changes.deleted]):
+        progress.notice(f"{repo_id} keeps {listing(rivals)}, which an engine may load instead. Delete what is stale.")
+    if not dry_run:
+        destination.prepare()
+        commit, changes = destination.upload(uploads, changes_to, commit_title(subject.formats), progress)
+    sent = {**uploads, **changes.written}
+    size = sum(len(data) if isinstance(data, bytes) else files.sizes[name] for name, data in sent.items())
+    published_card = changes.written[CARD].decode()
+    return Publication(repo_id, commit, sorted(sent), changes.deleted, size, published_card, verification)
+
+
+def _check_access(destination: Destination, dry_run: bool, progress: Progress) -> bool:
+    """Returns whether the Hub can be asked. A dry run goes on without it."""
+    try:
+        destination.prepare(create=False)
+    except MoeconvError as error:
+        if not dry_run:
+            raise
+        progress.notice(f"A real push would stop here: {error}")
+        return False
+    return True
+
+
+def _own_file(files: Files, name: str) -> Path:
+    if links_out(files.folder, name):
+        raise MoeconvError(
+            f"{files.show(name)} links out of the model's folder, so nothing was pushed. "
+            "Remove the link, or put a copy of the file in its place."
+        )
+    return files.folder / name
+
+
+def _require_hub_id(base_model: str | None) -> None:
+    if base_model and not is_hub_id(base_model):
+        raise MoeconvError(f"--base-model {base_model} is not a Hub id. Write it as owner/name.")
+
+
+def _hub_origins(base_model: str | None, source: str | Path | None, report: Report | None) -> list[str]:
+    """The Hub models that this one is known to be made from. The user's word comes first."""
+    origins = [base_model]
+    if source:
+        files = locate(source)
+        origins.append(hub_source(files.label, files.revision))
+    if report:
+        origins.append(hub_source(report.source.model, report.source.revision))
+    return [origin for origin in origins if origin]
+
+
+def _other_than(repo_id: str, base_model: str | None) -> str | None:
+    """A repository is not its own base model."""
+    return base_model if base_model and base_model.lower() != repo_id.lower() else None
+
+
+def _refuse_own_base(repo_id: str, bases: list[str | None]) -> None:
+    if repo_id.lower() in [base.lower() for base in bases if base]:
+        raise MoeconvError(
+            f"{repo_id} is this model's base model, and the push would replace its weights. "
+            "Push to another repository, or pass --force."
+        )
+
+
+def _faulty(model: str | Path, faults: list[str]) -> MoeconvError:
+    found = " ".join(faults[:3])
+    return MoeconvError(f"{model} is faulty, so nothing was pushed. {found} `moeconv verify` gives the remedies.")
+
+
+def _failed_evaluation(files: Files, evaluation: Evaluation) -> MoeconvError:
+    failed = [result.text for result in evaluation.texts if not result.passed]
+    failed += [result.task for result in evaluation.tasks if not result.passed]
+    return MoeconvError(
+        f"{files.show(EVALUATION)} records a failed evaluation on {listing(failed)}, so nothing was pushed. "
+        "Quantize more gently and run `moeconv eval` again, or pass --force to publish it with that result."
+    )
+
+
+def _card_notices(files: Files, source_card: Card, origins: list[str]) -> list[str]:
+    notices = []
+    if not origins:
+        notices.append("The source's Hub id is not known, so the card names no base model. Pass --base-model.")
+    if source_card.unreadable_metadata:
+        notices.append(
+            f"The metadata of {files.show(CARD)} is not plain YAML, so the card shows it as text. "
+            "Correct it if the Hub should know the licence."
+        )
+    return notices
+
+
+def _public_facts(
+    repo_id: str,
+    base_model: str | None,
+    subject: Model,
+    verification: Verification,
+    report: Report | None,
+    evaluation: Evaluation | None,
+) -> CardFacts:
+    paths = local_paths(report) if report else {}
+    report = public_report(report, repo_id) if report else None
+    verification = without_local_paths(verification, paths)
+    loading = {cell.engine for cell in verification.compatibility if cell.loads} - {"transformers"}
+    return CardFacts(
+        repo=repo_id,
+        base_model=base_model,
+        formats=subject.formats,
+        dialect=subject.quantization.dialect.name if subject.quantization else None,
+        verification=verification.checks,
+        warnings=[f"{finding.code}: {finding.effect}" for finding in verification.findings],
+        compatibility=verification.compatibility,
+        serve=report.serve if report else serve_commands({name: [] for name in sorted(loading)}, repo_id),
+        report=report,
+        evaluation=public_evaluation(evaluation, paths) if evaluation else None,
+    )

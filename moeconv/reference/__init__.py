@@ -1,1 +1,0 @@
-"""The slow, obvious float32 MoE that judges everything else."""

@@ -1,0 +1,28 @@
+"""moeconv's stored report and evaluation. They come with a checkpoint, so they are untrusted."""
+
+from typing import TypeVar
+
+from moeconv import schema
+from moeconv.errors import require_version
+from moeconv.report import EVALUATION_VERSION, REPORT_VERSION, Evaluation, Report
+from moeconv.storage.files import Files
+from moeconv.storage.output import EVALUATION, REPORT
+
+T = TypeVar("T")
+
+
+def read_report(files: Files) -> Report | None:
+    return _read(Report, files, REPORT, "report_version", REPORT_VERSION)
+
+
+def read_evaluation(files: Files) -> Evaluation | None:
+    return _read(Evaluation, files, EVALUATION, "evaluation_version", EVALUATION_VERSION)
+
+
+def _read(kind: type[T], files: Files, name: str, key: str, version: int) -> T | None:
+    if name not in files.sizes:
+        return None
+    table = files.read_json(name)
+    require_version(table.pop(key, None), version, files.show(name))
+    table.pop("passed", None)  # derived
+    return schema.build(kind, table, f"{files.show(name)}: ")

@@ -1,1 +1,0 @@
-"""Times fused kernels, and tunes them with FlashInfer's autotuner."""

@@ -1,0 +1,1 @@
+"""Says whether weights are right: the checks before writing, `verify` and `inspect`."""

@@ -1,0 +1,1 @@
+"""Finds the faults of any tool's checkpoint."""

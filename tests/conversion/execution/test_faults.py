@@ -1,0 +1,206 @@
+import json
+import os
+import random
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import moeconv
+from moeconv import MoeconvError
+from moeconv.conversion.execution.worker import Worker
+from moeconv.storage import hub as hub_module
+from moeconv.storage import journal
+from tests.support.checkpoints import EXPERT, assert_same_tensors, edited, load, make_qwen, read_json
+from tests.support.ranks import two_ranks
+
+OPTIONS = {"format": "mxfp8", "device": "cpu", "max_memory": "500.7MB"}  # one thread, one expert at a time
+FLAGS = ["--format", "nvfp4", "--device", "cpu", "--max-shard-size", "1MB"]
+
+
+class Notices(moeconv.Progress):
+    def __init__(self):
+        self.text = ""
+
+    def notice(self, message):
+        self.text += message
+
+
+@pytest.fixture
+def steps(monkeypatch):
+    """The steps taken so far. Setting `stop_after` interrupts the run there, as Ctrl-C does."""
+
+    class Steps(list):
+        stop_after = None
+
+    taken, sound = Steps(), Worker.do
+
+    def do(self, work, chosen):
+        if len(taken) == taken.stop_after:
+            raise KeyboardInterrupt
+        taken.append(work)
+        return sound(self, work, chosen)
+
+    monkeypatch.setattr(Worker, "do", do)
+    return taken
+
+
+def interrupt(steps, source, output, after=20, **options):
+    steps.stop_after = len(steps) + after
+    with pytest.raises(KeyboardInterrupt):
+        moeconv.quantize(source, output, **OPTIONS | options)
+    steps.stop_after = None
+    steps.clear()
+    assert not (output / "config.json").exists()
+
+
+def test_kills_and_write_errors_at_seeded_points(qwen, tmp_path):
+    seeded = random.Random(0)
+    faults = [(fault, seeded.random()) for fault in ["kill"] * 14 + ["ENOSPC", "EIO"] * 4]
+    faults += [("kill", -back) for back in range(1, 22)] + [("ENOSPC", -back) for back in range(2, 22, 4)]
+    command = [
+        sys.executable,
+        "-m",
+        "tests.conversion.execution.crash_points",
+        qwen,
+        tmp_path / "out",
+        json.dumps(faults),
+    ]
+    assert subprocess.check_output(command, text=True).strip() == str(len(faults))
+
+
+def test_finished_work_is_kept_unless_its_checksum_fails(qwen, converted, steps, tmp_path):
+    moeconv.quantize(qwen, tmp_path / "clean", **OPTIONS)
+    total = len(steps)
+    interrupt(steps, qwen, tmp_path / "out")
+    written = next(iter(journal.read_journals(tmp_path / "out" / ".moeconv-partial")[1].values())).written[0].span
+    with (tmp_path / "out" / ".moeconv-partial" / written.file).open("r+b") as file:
+        file.seek(written.offset)
+        file.write(b"rot")
+    moeconv.quantize(qwen, tmp_path / "out", **OPTIONS, progress=(notices := Notices()))
+    assert len(steps) == total - 20 + 1 and "1 steps failed their checksum" in notices.text
+    assert_same_tensors(load(tmp_path / "out"), load(tmp_path / "clean"))
+
+
+def test_the_same_command_on_a_finished_folder_does_nothing(qwen, steps, tmp_path):
+    first = moeconv.quantize(qwen, tmp_path, **OPTIONS)
+    steps.clear()
+    assert moeconv.quantize(qwen, tmp_path, **OPTIONS) == first and not steps
+    os.truncate(tmp_path / "model.safetensors", 100)
+    with pytest.raises(MoeconvError, match="--overwrite"):
+        moeconv.quantize(qwen, tmp_path, **OPTIONS)
+
+
+@pytest.mark.parametrize("changed", ["source", "recipe", "version"])
+def test_a_change_is_named_and_nothing_is_lost(qwen, steps, changed, tmp_path, monkeypatch):
+    source, output, options = shutil.copytree(qwen, tmp_path / "in"), tmp_path / "out", dict(OPTIONS)
+    interrupt(steps, source, output)
+    if changed == "source":
+        os.utime(next(source.glob("*.safetensors")))
+    elif changed == "recipe":
+        options["format"] = "mxfp4"
+    else:
+        monkeypatch.setattr("moeconv.conversion.execution.job.__version__", "99")
+    with pytest.raises(MoeconvError, match=f"the {changed} changed since it began"):
+        moeconv.quantize(source, output, **options)
+    assert len(journal.read_journals(output / ".moeconv-partial")[1]) == 20
+    moeconv.quantize(source, output, **options, overwrite=True)
+    assert moeconv.verify(output, source=source).sound
+
+
+def test_a_second_run_on_one_folder_is_kept_out(qwen, converted, tmp_path):
+    class Intruder(moeconv.Progress):
+        def start(self, total_bytes):
+            with pytest.raises(MoeconvError, match="Another moeconv is writing"):
+                moeconv.quantize(qwen, tmp_path, format="nvfp4", overwrite=True)
+
+    moeconv.quantize(qwen, tmp_path, **OPTIONS, progress=Intruder())
+    assert_same_tensors(load(tmp_path), load(converted("mxfp8")))
+
+
+def test_data_is_synced_before_the_journal_or_the_config_speaks_of_it(qwen, tmp_path, monkeypatch):
+    events = []
+
+    def watch(name, describe):
+        sound = getattr(os, name)
+        monkeypatch.setattr(os, name, lambda *given: (sound(*given), events.append((name, describe(given))))[0])
+
+    for name in ("pwrite", "fsync"):
+        watch(name, lambda given: os.readlink(f"/proc/self/fd/{given[0]}").rpartition("/")[2])  # noqa: PTH115
+    watch("rename", lambda given: os.fspath(given[1]).rpartition("/")[2])
+    monkeypatch.setattr(journal, "_SECONDS_BETWEEN_FLUSHES", 1e6)
+    moeconv.quantize(qwen, tmp_path, **OPTIONS | {"format": "nvfp4"})
+    dirty, commitments = False, []
+    for event in events:
+        dirty = event[0] == "pwrite" or (dirty and event != ("fsync", "model.safetensors"))
+        if event in (("fsync", ".journal-0"), ("rename", "config.json")):
+            commitments.append(dirty)
+    assert commitments == [False] * 3
+
+
+def test_too_little_memory_is_refused(qwen, tmp_path):
+    with pytest.raises(MoeconvError, match=r"cannot hold one expert. Give 5\d\d"):
+        moeconv.quantize(qwen, tmp_path, format="mxfp8", max_memory="100MB")
+
+
+@pytest.fixture
+def many_shards(hub, tmp_path):
+    source = make_qwen(tmp_path / "one", layers=6)
+    moeconv.quantize(source, tmp_path / "fp8", format="fp8-block", max_shard_size="300kB")
+    moeconv.dequantize(tmp_path / "fp8", tmp_path / "source", max_shard_size="500kB")
+    moeconv.quantize(tmp_path / "source", tmp_path / "clean", format="nvfp4", device="cpu")
+    hub.host("owner/big", tmp_path / "source")
+    return lambda: [
+        path
+        for path in (tmp_path / "hub-cache").rglob("*")
+        if path.is_file() and not path.is_symlink() and path.stat().st_size > 100_000
+    ]
+
+
+def test_shards_are_dropped_as_they_are_done(hub, many_shards, tmp_path, monkeypatch):
+    held, sound = [], hub_module.HubFiles.fetch
+    monkeypatch.setattr(
+        hub_module.HubFiles, "fetch", lambda *given: (sound(*given), held.append(len(many_shards())))[0]
+    )
+    moeconv.quantize("owner/big", tmp_path / "out", **OPTIONS | {"format": "nvfp4"}, keep_source=False)
+    assert len(list((tmp_path / "source").glob("*.safetensors"))) > 15 > 6 >= max(held) and not many_shards()
+    assert_same_tensors(load(tmp_path / "out"), load(tmp_path / "clean"))
+
+
+def test_a_dropped_download_resumes_and_a_cached_shard_stays(hub, many_shards, tmp_path, monkeypatch):
+    files, sound = hub_module.locate("owner/big"), hub_module.HubFiles.fetch
+    shards = [name for name in files.sizes if name.endswith(".safetensors")]
+    files.fetch(shards[-1:])
+
+    def fetch(self, names):
+        if names == [shards[8]]:
+            hub.faults += [("resolve", "drop", 0), ("resolve", 400, 0)]
+        sound(self, names)
+
+    options = OPTIONS | {"format": "nvfp4", "keep_source": False}
+    with monkeypatch.context() as patch, pytest.raises(MoeconvError, match="could not be reached"):
+        patch.setattr(hub_module.HubFiles, "fetch", fetch)
+        moeconv.quantize("owner/big", tmp_path / "out", **options)
+    hub.sent.clear()
+    moeconv.quantize("owner/big", tmp_path / "out", **options)
+    assert hub.sent[shards[2]] < 10_000 < hub.sent[shards[9]]
+    assert [path.name for path in files.folder.glob("*.safetensors")] == shards[-1:]
+    assert_same_tensors(load(tmp_path / "out"), load(tmp_path / "clean"))
+
+
+def test_two_ranks_write_a_single_runs_bytes(qwen, converted, tmp_path):
+    ((text, status),) = two_ranks(qwen, tmp_path, "torchrun", *FLAGS)
+    assert status == 0 and text.count("Wrote") == 1, text
+    single = converted("nvfp4", max_shard_size="1MB")
+    for path in single.glob("[!m]*"), single.glob("model*"):
+        assert all((tmp_path / each.name).read_bytes() == each.read_bytes() for each in path)
+    assert read_json(tmp_path, "moeconv-report.json")["layers"] == read_json(single, "moeconv-report.json")["layers"]
+
+
+def test_one_ranks_failure_fails_the_job(qwen, tmp_path):
+    source = edited(qwen, tmp_path / "in", lambda tensors: tensors[f"{EXPERT}.up_proj.weight"].fill_(torch.nan))
+    results = two_ranks(source, tmp_path / "out", "by hand", *FLAGS)
+    assert [status for _, status in results] == [1, 1] and not (tmp_path / "out" / "config.json").exists()
+    assert all("holds a NaN" in text and "Traceback" not in text for text, _ in results), results

@@ -1,0 +1,128 @@
+"""Rules whose breach loads in an engine, and then loses accuracy."""
+
+import pytest
+import torch
+
+import moeconv
+from moeconv.models.model import open_model
+from moeconv.models.reference.loading import load_block
+from moeconv.models.reference.moe import hidden_states
+from tests.support.checkpoints import EXPERT, declaration, decode, edited, load, read_json
+from tests.support.weights import gaussian, relative_error
+
+
+def scalars(tensors, suffix, *projections, layer="model.layers.1."):
+    endings = tuple(f"{projection}_proj.{suffix}" for projection in projections)
+    return [float(value) for name, value in tensors.items() if name.startswith(layer) and name.endswith(endings)]
+
+
+@pytest.mark.parametrize(("fmt", "suffix"), [("nvfp4", "weight_scale_2"), ("fp8", "weight_scale")])
+def test_gate_and_up_share_a_scale(qwen, fmt, suffix, tmp_path):
+    source = edited(qwen, tmp_path / "in", lambda tensors: tensors[f"{EXPERT}.up_proj.weight"].mul_(8))
+    moeconv.quantize(source, tmp_path / "out", format=fmt)
+    output = load(tmp_path / "out")
+    assert scalars(output, suffix, "gate") == scalars(output, suffix, "up")
+    assert len(set(scalars(output, suffix, "gate"))) > 1
+    assert relative_error(decode(output, f"{EXPERT}.up_proj"), load(source)[f"{EXPERT}.up_proj.weight"]) < 0.09
+
+
+@pytest.mark.parametrize("fmt", ["nvfp4", "nvfp4a16"])
+def test_every_expert_has_its_layers_two_input_scales(converted, fmt):
+    output = load(converted(fmt))
+    first, down = scalars(output, "input_scale", "gate", "up"), scalars(output, "input_scale", "down")
+    assert (len(first), len(down), len(set(first)), len(set(down))) == (8, 4, 1, 1)
+    assert not {first[0], down[0]} & {0.0, 1.0}
+
+
+def test_input_scales_follow_the_layers_own_weights(qwen, converted, tmp_path):
+    def enlarge(tensors):
+        tensors["model.layers.1.post_attention_layernorm.weight"] *= 4
+        for expert in range(4):
+            tensors[f"model.layers.1.mlp.experts.{expert}.up_proj.weight"] *= 2
+
+    after = moeconv.quantize(edited(qwen, tmp_path / "in", enlarge), tmp_path / "out", format="nvfp4").layers
+    before = read_json(converted("nvfp4"), "moeconv-report.json")["layers"]
+    ratios = [vars(after[at])[key] / before[at][key] for at in (0, 1) for key in ("input_scale", "down_input_scale")]
+    assert ratios == [1, 1, 4, 32]
+
+
+@pytest.mark.parametrize("name", ["qwen3_moe", "qwen3_next", "nemotron_h", "nemotron_h-latent"])
+def test_estimated_input_scales_cover_what_the_norm_can_emit(family, converted, name):
+    folder, reference = family(name)
+    model = open_model(folder)
+    layer, mlp = model.routed[-1]
+    block = load_block(model, layer)
+    norm = dict(reference.named_modules())[f"model.layers.{layer.index}.{model.family.norm}"]
+    rows = block.routed.up[0].float() @ block.latent[0] if block.latent else block.routed.up[0].float()
+    with torch.no_grad():  # the worst cases: all energy in one channel, or along one row
+        tokens = norm(torch.cat([torch.eye(256), rows, gaussian(64, 256).float()]) * 100)
+    tokens = tokens @ block.latent[0].T if block.latent else tokens
+    reported = {each["module"]: each for each in read_json(converted("nvfp4", name), "moeconv-report.json")["layers"]}
+    peaks = tokens.abs().max(), hidden_states(block.routed, tokens[None]).abs().max()
+    for peak, key in zip(peaks, ("input_scale", "down_input_scale"), strict=True):
+        assert 1 <= reported[mlp.module][key] * 2688 / peak < 64
+
+
+def test_nvfp4_block_scales_are_normal_and_positive(qwen, tmp_path):
+    source = edited(qwen, tmp_path / "in", lambda tensors: tensors[f"{EXPERT}.down_proj.weight"][:8].mul_(2.0**-16))
+    moeconv.quantize(source, tmp_path / "out", format="nvfp4")
+    assert load(tmp_path / "out")[f"{EXPERT}.down_proj.weight_scale"].float().min() == 2.0**-6
+
+
+def test_power_of_two_block_scales(converted):
+    def powers(folder):
+        return all((each.frexp().mantissa == 0.5).all() for name, each in load(folder).items() if name.endswith("_inv"))
+
+    default, without = converted("fp8-block"), converted("fp8-block", power_of_two_scales=False)
+    assert powers(default) and not powers(without)
+    assert declaration(default)["scale_fmt"] == "ue8m0" and "scale_fmt" not in declaration(without)
+
+
+def test_the_two_modelopt_configs_agree(converted):
+    config, file = declaration(converted("nvfp4")), read_json(converted("nvfp4"), "hf_quant_config.json")
+    assert file == {
+        "producer": {"name": "modelopt"},
+        "quantization": {
+            "quant_algo": "NVFP4",
+            "group_size": 16,
+            "kv_cache_quant_algo": None,
+            "exclude_modules": config["ignore"],
+            "torch_dtype": "bfloat16",
+        },
+    }
+
+
+def test_the_skip_list_names_every_unquantized_linear_and_a_tied_head(converted):
+    config = declaration(converted("mxfp8", "granitemoe"))
+    linears = ["block_sparse_moe.router.layer", *(f"self_attn.{name}_proj" for name in "koqv")]
+    expected = ["lm_head", *(f"model.layers.{layer}.{name}" for layer in (0, 1) for name in linears)]
+    assert config["ignored_layers"] == config["modules_to_not_convert"] == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "engine", "quantized"),
+    [("glm4_moe", None, True), ("qwen3_next", None, True), ("glm4_moe", "vllm", False), ("qwen2_moe", None, False)],
+)
+def test_shared_experts_that_sglang_fuses_get_the_routed_format(converted, name, engine, quantized):
+    folder = converted("mxfp8", name, engine=engine)
+    assert any("shared_expert" in key and key.endswith("weight_scale") for key in load(folder)) == quantized
+    command = read_json(folder, "moeconv-report.json")["serve"]["sglang"]
+    assert ("--disable-shared-experts-fusion" in command) == (engine == "vllm")
+
+
+@pytest.mark.parametrize(("fmt", "quantized"), [("nvfp4", False), ("nvfp4a16", False), ("mxfp8", True)])
+@pytest.mark.parametrize("mtp_layer", ["model.layers.2", "mtp.layers.0"])
+def test_mtp_layers(qwen, fmt, quantized, mtp_layer, tmp_path):
+    def add(tensors):
+        tensors |= {key.replace("model.layers.1", mtp_layer): value for key, value in tensors.items()}
+
+    source = edited(qwen, tmp_path / "in", add, lambda config: config.update(num_nextn_predict_layers=1))
+    moeconv.quantize(source, tmp_path / "out", format=fmt)
+    module, config = f"{mtp_layer}.mlp.experts", declaration(tmp_path / "out")
+    assert (f"{module}.0.up_proj.weight_scale" in load(tmp_path / "out")) == quantized
+    assert ({module, f"{module}.0.up_proj"} <= set(config.get("ignore") or config["ignored_layers"])) != quantized
+
+
+def test_declared_but_absent_mtp_layers_give_a_warning(qwen, tmp_path):
+    source = edited(qwen, tmp_path / "in", config=lambda config: config.update(num_nextn_predict_layers=1))
+    assert "MTP" in moeconv.quantize(source, tmp_path / "out", format="mxfp8").warnings[0]

@@ -1,0 +1,110 @@
+"""Our output through vLLM's and SGLang's own loaders. With `-s`, it prints the verdicts behind docs/models.md."""
+
+from contextlib import suppress
+from itertools import product
+
+import pytest
+
+import moeconv
+from moeconv.models.dialects.scheme import schemes_of
+from tests.engines.loaders.engine_load import verdicts
+from tests.support.checkpoints import EXPERT, edited, read_json
+from tests.support.families import SETTINGS
+from tests.support.static_fp8 import make_static
+from tests.support.weights import FORMATS
+
+ENGINES = ("vllm", "sglang")
+# What the loaders say of these models whatever their format. SGLang leaves Llama 4's vision part unread.
+BEYOND_A_CPU = {
+    ("vllm", "deepseek_v32"): "UNJUDGED cannot build the model on CPU",
+    ("vllm", "nemotron_h"): "UNJUDGED cannot build the model on CPU",
+    ("vllm", "nemotron_h-latent"): "UNJUDGED cannot build the model on CPU",
+    ("sglang", "llama4"): "FAIL not consumed: multi_modal_projector",
+}
+RECIPES = {
+    "whole mxfp8": 'format = "mxfp8"\nshared_experts = "same"\nattention = "same"\ndense = "same"',
+    "whole fp8-block": 'format = "fp8-block"\nshared_experts = "same"\nattention = "same"\ndense = "same"',
+    **{f"{fmt} first layer kept": f'format = "{fmt}"\nkeep_first_layers = 1' for fmt in FORMATS},
+    **{
+        f"{main} with {other} {part} in {dialect}": f'format = "{main}"\ndialect = "{dialect}"\n{text.format(other)}'
+        for dialect in ("modelopt", "compressed-tensors")
+        for main in ("nvfp4", "nvfp4a16", "mxfp4", "mxfp8")
+        for other in ("mxfp8", "fp8-block", "fp8", "nvfp4a16")
+        for part, text in {
+            "attention": 'attention = "{}"',
+            "experts": '[[overrides]]\npattern = "*.layers.0.mlp.experts"\nformat = "{}"',
+        }.items()
+        if main != other
+    },
+}
+
+
+def judge(engine, folders):
+    """Verdicts by name, for the outputs that moeconv says this engine serves."""
+    promised = {
+        name: each for name, each in folders.items() if engine in read_json(each, "moeconv-report.json")["serve"]
+    }
+    found = dict(zip(promised, verdicts(engine, list(promised.values())), strict=True))
+    for name, verdict in found.items():
+        print(f"{engine:7}{name}: {verdict[:230]}")
+    return found
+
+
+def failures(engine, found):
+    excused = {name: text for (whose, name), text in BEYOND_A_CPU.items() if whose == engine}
+    return {name: each for name, each in found.items() if not each.startswith(excused.get(name.split()[0], "ok"))}
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("dialect", [None, "native", "modelopt", "compressed-tensors"])
+def test_every_family_in_every_format(converted, engine, dialect):
+    folders = {}
+    for name, fmt in product(SETTINGS, FORMATS):
+        with suppress(moeconv.MoeconvError):  # refused, so nothing is promised
+            if dialect != schemes_of(FORMATS[fmt])[0].dialect or fmt == "mxfp4":
+                folders[f"{name} {fmt} {dialect or 'default'}"] = converted(
+                    fmt, name, dialect=dialect, engine=dialect and engine
+                )
+    assert len(folders) == 6 * len(SETTINGS) - 5 or dialect  # GPT-OSS has one format
+    assert not failures(engine, judge(engine, folders))
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_calibrated_output(speaking, texts, engine, tmp_path):
+    cases = {f"{name} fp8-static": (name, {"format": "fp8"}) for name in SETTINGS if name != "gpt_oss"}
+    cases |= {
+        f"qwen3_moe fp8-static {each}": ("qwen3_moe", {"format": "fp8", "dialect": each})
+        for each in ("native", "compressed-tensors")
+    }
+    cases["nemotron_h preset"] = "nemotron_h", {"recipe": "nemotron-fp8"}
+    cases["qwen3_moe whole nvfp4"] = "qwen3_moe", {"recipe": "qwen3-mxfp8", "format": "nvfp4"}
+    cases["qwen3_moe 6.5 bits"] = "qwen3_moe", {"format": "nvfp4", "target_bits": 6.5}
+    folders = {label: tmp_path / label for label in cases}
+    for label, (name, options) in cases.items():
+        moeconv.quantize(speaking(name), folders[label], calibration=texts[0], samples=2, sequence_length=16, **options)
+    assert not failures(engine, judge(engine, folders))
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_recipes(family, engine, tmp_path):
+    folders = {}
+    for name, text in RECIPES.items():
+        (tmp_path / "recipe.toml").write_text(text)
+        for model in ["qwen3_moe", *(["deepseek_v3", "qwen2_moe", "glm4_moe"] if "whole" in name else [])]:
+            with suppress(moeconv.MoeconvError):  # refused, so nothing is promised
+                output = tmp_path / f"{model} {name}"
+                moeconv.quantize(family(model)[0], output, recipe=tmp_path / "recipe.toml", engine=engine)
+                folders[output.name] = output
+    assert len(folders) > 20
+    assert not failures(engine, judge(engine, folders))
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_the_loaders_refuse_what_they_should(converted, engine, tmp_path):
+    moeconv.convert(make_static(converted("fp8"), tmp_path / "static"), tmp_path / "ct", dialect="compressed-tensors")
+    broken = [
+        edited(tmp_path / "ct", tmp_path / "a", lambda tensors: tensors.pop(f"{EXPERT}.down_proj.input_scale")),
+        edited(tmp_path / "ct", tmp_path / "b", lambda tensors: tensors[f"{EXPERT}.up_proj.input_scale"].mul_(2)),
+        converted("mxfp8", kernel="cutile", arch="sm90", packed=True),
+    ]
+    assert [verdict.split()[0] for verdict in verdicts(engine, broken)] == ["FAIL"] * 3
