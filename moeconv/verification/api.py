@@ -40,8 +40,15 @@ class Verification:
     def sound(self) -> bool:
         return not any(finding.severity == "fault" for finding in self.findings)
 
+    @property
+    def unknown(self) -> list[str]:
+        """The target engines for which moeconv has no rule, so that it cannot say whether they load the checkpoint."""
+        without_rule = [finding.engines for finding in self.findings if finding.code == "engine-unknown"]
+        return [engine for engine in self.engines if any(engine in engines for engines in without_rule)]
+
     def to_dict(self) -> dict[str, Any]:
-        return {"verification_version": VERIFICATION_VERSION, "sound": self.sound, **asdict(self)}
+        verdict = {"verification_version": VERIFICATION_VERSION, "sound": self.sound, "unknown": self.unknown}
+        return verdict | asdict(self)
 
 
 @explained()
