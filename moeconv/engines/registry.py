@@ -1,12 +1,30 @@
-"""The engines."""
+"""The engines. Code outside this package asks them for their facts, and never tests a name."""
 
 import shlex
+from collections.abc import Callable, Mapping, Sequence
+from typing import Literal
 
-ENGINE_NAMES = {"vllm": "vLLM", "sglang": "SGLang", "trtllm": "TensorRT-LLM", "transformers": "transformers"}
+from moeconv.engines.engine import Engine
+from moeconv.engines.sglang import Sglang
+from moeconv.engines.transformers import Transformers
+from moeconv.engines.trtllm import Trtllm
+from moeconv.engines.vllm import Vllm
+
+EngineName = Literal["vllm", "sglang", "trtllm", "transformers"]
+ENGINES: dict[str, Engine] = {engine.name: engine for engine in (Vllm(), Sglang(), Trtllm(), Transformers())}
+ENGINE_NAMES = {name: engine.title for name, engine in ENGINES.items()}  # SHIM: ENGINES[name].title
 
 
-_SERVE = {"vllm": "vllm serve", "sglang": "python -m sglang.launch_server --model-path", "trtllm": "trtllm-serve"}
+def engines_where(test: Callable[[Engine], object]) -> list[str]:
+    """The names of the engines that pass the test."""
+    return [name for name, engine in ENGINES.items() if test(engine)]
 
 
-def serve_commands(flags: dict[str, list[str]], model: str) -> dict[str, str]:
-    return {engine: f"{_SERVE[engine]} {shlex.join([model, *extra])}" for engine, extra in flags.items()}
+SERVING_ENGINES = tuple(engines_where(lambda engine: engine.serves))
+# A checkpoint must load in these, unless the user names an engine.
+DEFAULT_TARGETS = tuple(engines_where(lambda engine: engine.is_default_target))
+
+
+def serve_commands(flags: Mapping[str, Sequence[str]], model: str) -> dict[str, str]:
+    """The command that starts each engine in `flags` on the model, with that engine's extra flags."""
+    return {name: f"{ENGINES[name].serve_prefix} {shlex.join([model, *extra])}" for name, extra in flags.items()}

@@ -84,6 +84,10 @@ class Family:
     def stacked(self) -> Stacking | None:
         return self.fused
 
+    def resume_key(self) -> object:
+        """An object whose `repr` is part of the digest under which an unfinished conversion resumes."""
+        return self
+
     @property
     def stays_stacked(self) -> bool:
         return self.fused is not None and self.fused.stays_stacked
