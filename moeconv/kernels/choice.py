@@ -52,8 +52,8 @@ def parse_arch(arch: str | int, also: tuple[int, ...] = ()) -> int:
     return int(schema.choose(f"sm{typed}", [f"sm{each}" for each in (*also, *ARCHS)], "The architecture")[2:])
 
 
-def arch_of(device: torch.device) -> int | None:
-    if device.type != "cuda":
+def arch_of(device: torch.device | str) -> int | None:
+    if str(device) == "cpu":
         return None
     major, minor = torch.cuda.get_device_capability(device)
     return 10 * major + minor
@@ -63,7 +63,7 @@ def _nearest(kernel: Kernel, arch: int | None) -> int:
     return min(kernel.archs, key=lambda each: abs(each - (arch or 90)))
 
 
-def packing_choice(kernel: str | None, arch: str | None, device: torch.device) -> KernelChoice:
+def packing_choice(kernel: str | None, arch: str | None, device: torch.device | str) -> KernelChoice:
     """Packed bytes suit one kernel on one architecture, so neither may stay open."""
     choice = KernelChoice.parse(kernel, arch or arch_of(device))
     if choice.kernel is None:

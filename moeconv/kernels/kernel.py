@@ -28,6 +28,21 @@ class Kernel:
     options: dict[str, Any] = field(default_factory=dict)  # for its back end's call
 
     @property
+    def provider(self) -> str:
+        return self.backend
+
+    @property
+    def name(self) -> str:
+        """The name that users read, such as `cutile-nvfp4-bf16`."""
+        words = [self.provider, self.weights or "bf16"]
+        if self.inputs != words[-1]:
+            words.append(self.inputs)
+        variant = self.id.partition("-")[2]
+        if variant in ("sm120", "shuffled", "blocked"):
+            words.append(variant)
+        return "-".join(words)
+
+    @property
     def label(self) -> str:
         return f"{self.id} ({self.backend}, {self.weights or 'bf16'} x {self.inputs})"
 

@@ -23,8 +23,8 @@ LayerKind = tuple[Format | None, Activation, bool]  # the last says whether ther
 
 
 class KernelCheck:
-    def __init__(self, validate: str, device: torch.device, choice: KernelChoice, progress: Progress) -> None:
-        self._validate, self._device, self._progress = validate, device, progress
+    def __init__(self, validate: str, device: torch.device | str, choice: KernelChoice, progress: Progress) -> None:
+        self._validate, self._device, self._progress = validate, torch.device(device), progress
         self._choice = KernelChoice(choice.kernel, choice.arch or arch_of(device))
         self._candidates: dict[LayerKind, list[Kernel]] = {}
         self._runners: dict[Any, Any] = {}
