@@ -71,26 +71,53 @@ class FileChecksum:
 
 @dataclass(frozen=True)
 class Support:
-    """One engine on one generation of GPU."""
+    """Whether one engine loads a checkpoint on one generation of GPU.
+
+    Attributes:
+        engine: The engine's name, such as "vllm".
+        version: The version of the engine whose rules moeconv holds.
+        arch: The generation, such as "sm90".
+        loads: Whether the engine is known to load the checkpoint.
+        tp: The tensor-parallel sizes that load.
+        kernels: The ids of FlashInfer's kernels that can take the experts on this generation.
+        note: Why it does not load, or what it needs.
+        known: False if moeconv has no rule for this case. `loads` is then False too, which does not mean "no".
+        kernel_names: The readable names of `kernels`.
+    """
 
     engine: str
     version: str
     arch: str
     loads: bool
-    tp: list[int]  # the tensor-parallel sizes that load
-    kernels: list[str]  # FlashInfer's, that can take the experts on this generation
+    tp: list[int]
+    kernels: list[str]
     note: str = ""
+    known: bool = True
+    kernel_names: list[str] = field(default_factory=list)
 
 
 def compatibility_rows(table: list[Support]) -> tuple[list[list[str]], list[str]]:
-    """Engine by generation, as cells of text; and the reasons behind each `no`."""
-    kernels = {cell.arch: " ".join(cell.kernels) or "none" for cell in table}
+    """Return the table as text, with a row per engine and a column per generation, and the lines to show below it.
+
+    Those lines give the engines' notes, and then each generation's kernels.
+    """
+    kernels_by_arch = {cell.arch: cell.kernel_names or cell.kernels for cell in table}
     rows: dict[str, list[str]] = {}
     for cell in table:
-        rows.setdefault(cell.engine, [f"{cell.engine} ({cell.version})"])
-        rows[cell.engine].append(f"TP {','.join(map(str, cell.tp))}" if cell.loads else "no")
-    notes = dict.fromkeys(f"{cell.engine}: {cell.note}" for cell in table if cell.note)
-    return [["Engine", *kernels], *rows.values(), ["FlashInfer kernels", *kernels.values()]], list(notes)
+        row = rows.setdefault(cell.engine, [f"{cell.engine} ({cell.version})"])
+        row.append(_support_text(cell))
+    lines = list(dict.fromkeys(f"{cell.engine}: {cell.note}" for cell in table if cell.note))
+    for arch, kernels in kernels_by_arch.items():
+        lines.append(f"FlashInfer kernels on {arch}: {', '.join(kernels) or 'none'}")
+    return [["Engine", *kernels_by_arch], *rows.values()], lines
+
+
+def _support_text(cell: Support) -> str:
+    if not cell.known:
+        return "unknown"
+    if not cell.loads:
+        return "no"
+    return f"TP {','.join(map(str, cell.tp))}"
 
 
 @dataclass(frozen=True)

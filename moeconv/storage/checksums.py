@@ -5,48 +5,49 @@ checksums, and the parts' lengths are stored beside it.
 """
 
 import base64
+import struct
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-import numpy as np
 import xxhash
 
 from moeconv.report import FileChecksum
-from moeconv.storage.transfer import Span, Written, checksum_of
+from moeconv.storage.spans import Span, Written, checksum_of
 
-_INTEGER = np.dtype("<u8")
-_MOST_PARTS = 2**22  # of one file; the report that lists them is untrusted
+_INTEGER = struct.Struct("<Q")
+_MOST_PARTS = 2**22  # The report that lists a file's parts is untrusted, so their number is limited.
 
 
 def file_checksums(folder: Path, names: Iterable[str], written: Iterable[Written]) -> dict[str, FileChecksum]:
-    """Only the bytes that `written` does not cover, such as headers, are read."""
+    """Return each file's checksum. Only the bytes that `written` does not cover, such as headers, are read."""
     by_file: dict[str, list[Written]] = defaultdict(list)
     for part in written:
         by_file[part.span.file].append(part)
     checksums = {}
     for name in sorted(names):
         parts = list(_covering_parts(folder, name, by_file[name]))
-        lengths = np.array([part.span.length for part in parts], _INTEGER)
+        lengths = _packed(part.span.length for part in parts)
         checksums[name] = FileChecksum(
             digest=_digest(part.checksum for part in parts),
-            part_lengths=base64.b64encode(zlib.compress(lengths.tobytes())).decode(),
+            part_lengths=base64.b64encode(zlib.compress(lengths)).decode(),
         )
     return checksums
 
 
 def matches_checksum(folder: Path, name: str, expected: FileChecksum) -> bool:
-    """Read the whole file, and compare."""
+    """Read the whole file, and return whether it has the expected checksum."""
     try:
-        data = zlib.decompressobj().decompress(base64.b64decode(expected.part_lengths), _MOST_PARTS * _INTEGER.itemsize)
-        lengths = np.frombuffer(data, _INTEGER).tolist()
-    except (ValueError, zlib.error):
+        data = zlib.decompressobj().decompress(base64.b64decode(expected.part_lengths), _MOST_PARTS * _INTEGER.size)
+        lengths = [length for (length,) in _INTEGER.iter_unpack(data)]
+    except (ValueError, struct.error, zlib.error):
         return False
     path = folder / name
     if not path.is_file() or path.stat().st_size != sum(lengths):
         return False
-    checksums, offset = [], 0
+    checksums = []
+    offset = 0
     for length in lengths:
         checksums.append(checksum_of(folder, Span(name, offset, length)))
         offset += length
@@ -54,7 +55,7 @@ def matches_checksum(folder: Path, name: str, expected: FileChecksum) -> bool:
 
 
 def _covering_parts(folder: Path, name: str, written: list[Written]) -> Iterator[Written]:
-    """Parts that cover the file exactly once. A resumed run may have written some bytes again in other groups."""
+    """Yield parts that cover the file exactly once. A resumed run may have written some bytes twice."""
 
     def read_part(start: int, stop: int) -> Written:
         span = Span(name, start, stop - start)
@@ -74,4 +75,8 @@ def _covering_parts(folder: Path, name: str, written: list[Written]) -> Iterator
 
 
 def _digest(checksums: Iterable[int]) -> str:
-    return xxhash.xxh3_64_hexdigest(np.array(list(checksums), _INTEGER).tobytes())
+    return xxhash.xxh3_64_hexdigest(_packed(checksums))
+
+
+def _packed(integers: Iterable[int]) -> bytes:
+    return b"".join(map(_INTEGER.pack, integers))

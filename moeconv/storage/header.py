@@ -7,6 +7,7 @@ from moeconv.errors import Malformed, MoeconvError
 from moeconv.storage.files import Files, refuse_lfs_pointer
 from moeconv.storage.header_json import JsonObject, check_value, parse_header_json
 from moeconv.storage.limits import MAX_DIMENSIONS, MAX_HEADER_BYTES, MAX_JSON_VALUES
+from moeconv.storage.spans import Span
 
 _ITEM_BITS = {
     "F4": 4,
@@ -34,6 +35,16 @@ class TensorInfo(NamedTuple):
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * _ITEM_BITS[self.dtype] // 8
+
+
+def span_of(tensor: TensorInfo) -> Span:
+    return Span(tensor.file, tensor.offset, tensor.nbytes)
+
+
+def rows_of(tensor: TensorInfo, start: int, stop: int) -> TensorInfo:
+    """Return the part of the tensor that is `tensor[start:stop]`."""
+    row_bytes = tensor.nbytes // tensor.shape[0]
+    return tensor._replace(shape=(stop - start, *tensor.shape[1:]), offset=tensor.offset + start * row_bytes)
 
 
 class _Entry(NamedTuple):

@@ -7,8 +7,6 @@ For a Xet file that blob is itself a link, to `blobs/<prefix>/<hash>` in a store
 import re
 from pathlib import Path
 
-import huggingface_hub as hub
-
 _SNAPSHOT = re.compile(r"models--(?:[^/]+--)?(?P<name>[^/]+)/snapshots/[0-9a-f]{40}")
 _BLOB = re.compile(r"(?P<cache>.*)/(?:models--[^/]+/blobs|blobs/[0-9a-f]{2})/(?:[0-9a-f]{40}|[0-9a-f]{64})")
 
@@ -35,8 +33,11 @@ def remove_from_cache(snapshot: Path, name: str) -> None:
     if not blob.is_symlink():
         blob.unlink(missing_ok=True)
         return
+
+    from huggingface_hub import DeleteCacheStrategy  # Only a Hub model gets here, and the import is slow.
+
     # The library locks the shared blob, updates the manifest of its users, and deletes it with the last of them.
-    hub.DeleteCacheStrategy(
+    DeleteCacheStrategy(
         expected_freed_size=0,
         blobs=frozenset([blob]),
         refs=frozenset(),

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import xxhash
 
-from moeconv.storage.transfer import Span, Written, is_intact
+from moeconv.storage.spans import Span, Written, is_intact
 
 JOURNAL_VERSION = 2
 _VERSION_WITHOUT_CHECKSUMS = 1
