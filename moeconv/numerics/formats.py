@@ -1,86 +1,102 @@
-"""The registry of formats. Each is one file in `formats/`; code asks for its properties, not its name."""
+"""The registry of formats. Each is one file in `formats/`, and code asks for its properties, not its name."""
 
+import math
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, Literal
 
 from moeconv import schema
-from moeconv.schema import data_files
-
-
-@dataclass(frozen=True)
-class Element:
-    """A small float with a sign bit, subnormals and no infinity."""
-
-    bits: int
-    mantissa_bits: int
-    min_exponent: int
-    largest: float
-
-
-E4M3 = Element(bits=8, mantissa_bits=3, min_exponent=-6, largest=448.0)
-E2M1 = Element(bits=4, mantissa_bits=1, min_exponent=0, largest=6.0)
-_ELEMENTS = {"e4m3": E4M3, "e2m1": E2M1}
+from moeconv.errors import MoeconvError
+from moeconv.numerics.elements import E4M3 as E4M3  # SHIM: import it from numerics.elements
+from moeconv.numerics.elements import ELEMENTS, Element
+from moeconv.numerics.scales import SCALE_TYPES, ScaleType
 
 
 @dataclass(frozen=True)
 class Coding:
-    """How a matrix becomes bytes. Formats that differ only in their activations share one."""
+    """How a matrix becomes bytes. Formats that differ only in their activations have equal codings."""
 
-    element_type: Literal["e4m3", "e2m1"]
-    block: tuple[int, ...] = ()  # rows and columns under one block scale; 0 columns is a whole row
-    scale_type: Literal["f32", "e8m0", "e4m3"] | None = None
-    global_scale: bool = False
+    element_type: str  # a key of `ELEMENTS`
+    block: tuple[int, ...] = ()  # the rows and columns under one block scale; 0 columns means a whole row
+    scale_type: str | None = None  # a key of `SCALE_TYPES`, or None if there are no block scales
+    global_scale: bool = False  # whether each matrix also has one float32 scale
+
+    def __post_init__(self) -> None:
+        if self.element_type not in ELEMENTS:
+            raise MoeconvError(f"The element type {self.element_type!r} is unknown. Use: {', '.join(ELEMENTS)}.")
+        if self.scale_type is not None and self.scale_type not in SCALE_TYPES:
+            raise MoeconvError(f"The scale type {self.scale_type!r} is unknown. Use: {', '.join(SCALE_TYPES)}.")
 
     @property
     def element(self) -> Element:
-        return _ELEMENTS[self.element_type]
+        return ELEMENTS[self.element_type]
+
+    @property
+    def scale(self) -> ScaleType | None:
+        """The type of the block scales, or None if there are none."""
+        return None if self.scale_type is None else SCALE_TYPES[self.scale_type]
 
     @property
     def largest(self) -> float:
-        """The largest magnitude that a global or input scale of 1 can express."""
-        return self.element.largest * (E4M3.largest if self.scale_type == "e4m3" else 1)
+        """The largest magnitude that can be expressed under a global scale or input scale of 1."""
+        if self.scale is None:
+            return self.element.largest
+        return self.element.largest * self.scale.largest_under_global_scale
 
     def block_of(self, rows: int, columns: int) -> tuple[int, int]:
-        return (self.block[0], self.block[1] or columns) if self.block else (rows, columns)
+        """Return the height and width of a block in such a matrix. Without block scales, it is the whole matrix."""
+        if not self.block:
+            return rows, columns
+        height, width = self.block
+        return height, width or columns
 
     def codes_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        return (*shape[:-1], shape[-1] * self.element.bits // 8)
+        """Return the shape of the packed codes for weights `[..., rows, columns]`."""
+        return (*shape[:-1], shape[-1] // self.element.codes_per_byte)
 
     def scales_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """Return the shape of the block scales for weights `[..., rows, columns]`. Edge blocks may be partial."""
         *stack, rows, columns = shape
         height, width = self.block_of(rows, columns)
-        return (*stack, -(-rows // height), -(-columns // width))
+        return (*stack, math.ceil(rows / height), math.ceil(columns / width))
 
 
 @dataclass(frozen=True)
 class Search:
     """Where `--rounding search` looks for a block's scale."""
 
-    offsets: tuple[int, ...]  # from the absmax scale's code; the earlier one wins a tie
-    global_divisor: float | None = None  # the global scale is amax over this
+    offsets: tuple[int, ...]  # steps from the absmax scale, as the scale type defines them; the earlier wins a tie
+    global_divisor: float | None = None  # the global scale is the matrix's largest magnitude divided by this
 
 
 @dataclass(frozen=True)
 class Format:
+    """A file in `formats/`: how weights and activations are quantized, and how checkpoints store the result."""
+
     name: str
     summary: str
-    coding: Coding
+    coding: Coding  # of the weights
     activations: Literal["dynamic", "static", "unquantized"]
-    error_bound: float  # the worst relative L2 error that sound rounding can give one run of weights
-    max_kl: float  # where `eval` fails by default: several times what sound rounding gave on ordinary text
-    schemes: tuple[Any, ...] = field(compare=False, repr=False)  # for `moeconv.dialects`; the default first
-    vectors: tuple[Any, ...] = field(default=(), compare=False, repr=False)
+    error_bound: float  # the worst relative L2 error that valid rounding can give one run of weights
+    max_kl: float  # where `eval` fails by default: several times what valid rounding gave on ordinary text
+    schemes: tuple[Any, ...] = field(compare=False, repr=False)  # read by `models.dialects`; the default is first
+    vectors: tuple[Any, ...] = field(default=(), compare=False, repr=False)  # known answers for the encoders
+    activation_coding: Coding | None = field(default=None, repr=False)  # of `[tokens, width]`, unless unquantized
     search: Search | None = None
     hidden_multiple: int = 1
     intermediate_multiple: int = 1
-    calibrated: str | None = None  # the format that it becomes when there is text to measure inputs on
-    source_only: bool = False  # read, decoded and moved between dialects, but not asked for by name
+    calibrated: str | None = None  # the format that this one becomes when there is text to measure inputs on
+    source_only: bool = False  # it is read, decoded and moved between dialects, but cannot be asked for by name
+
+    def __post_init__(self) -> None:
+        if self.activations != "unquantized" and self.activation_coding is None:
+            raise MoeconvError(f"The format {self.name} has {self.activations} activations. Add `activation_coding`.")
 
 
 @cache
 def all_formats() -> dict[str, Format]:
-    files = data_files("formats")
+    """Return every format that can be read, by name."""
+    files = schema.data_files("formats")
     tables = {name: schema.read_toml(path) for name, path in files.items()}
     return {
         name: schema.build(Format, schema.inherit(tables, name) | {"name": name}, f"{path}: ")
@@ -89,4 +105,5 @@ def all_formats() -> dict[str, Format]:
 
 
 def target_formats() -> dict[str, Format]:
+    """Return the formats that a user can ask for, by name."""
     return {name: fmt for name, fmt in all_formats().items() if not fmt.source_only}

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from moeconv.numerics.backends import torch_backend
-from moeconv.numerics.formats import E2M1, Format
+from moeconv.numerics.elements import E2M1
+from moeconv.numerics.formats import Format
 from moeconv.numerics.quantize import global_scale_for
 from moeconv.numerics.rounding import Rounding
 from moeconv.numerics.tensor import QuantizedTensor

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from moeconv.numerics.backends import Backend
 from moeconv.numerics.formats import Format
-from moeconv.numerics.rounding import MIN_GLOBAL_SCALE, Rounding
+from moeconv.numerics.rounding import Rounding
+from moeconv.numerics.scales import MIN_GLOBAL_SCALE
 from moeconv.numerics.tensor import QuantizedTensor
 
 

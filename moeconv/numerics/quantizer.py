@@ -1,51 +1,78 @@
-"""Quantizes experts and linears with one choice of device, back end and rounding."""
+"""Quantizes experts and linears with one choice of back end and rounding. Importing this does not import torch."""
+
+from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-import torch
-from torch import Tensor
-
-from moeconv import schema
 from moeconv.errors import MoeconvError
-from moeconv.numerics.backends import BACKENDS, FASTEST, Backend, load_backend
+from moeconv.numerics.backends import BACKENDS, FASTEST, Backend, find_backend, load_backend
 from moeconv.numerics.formats import Format
-from moeconv.numerics.recode import recode_together
 from moeconv.numerics.rounding import Rounding
-from moeconv.numerics.tensor import Matrices, QuantizedTensor
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+    from moeconv.numerics.tensor import Matrices, QuantizedTensor
 
 
 @dataclass(frozen=True)
 class Quantizer:
+    """A back end and a rounding. The back end is imported only when something is computed."""
+
     backend_name: str
-    rounding_name: str | None = None
+    rounding_name: str | None = None  # None means the best one that needs no text
     power_of_two: bool = False
 
     @property
     def backend(self) -> Backend:
         return load_backend(self.backend_name)
 
+    @property
+    def can_search(self) -> bool:
+        return BACKENDS[self.backend_name].can_search
+
     def rounding(self, fmt: Format) -> Rounding:
-        name = self.rounding_name or (None if self.backend.CAN_SEARCH else "absmax")
-        return Rounding.for_format(fmt, name, self.power_of_two)
+        """Return how the block scales of `fmt` are chosen, or raise if the back end cannot choose them so."""
+        name = self.rounding_name if self.can_search else "absmax"
+        rounding = Rounding.for_format(fmt, name, self.power_of_two)
+        BACKENDS[self.backend_name].check_rounding(rounding)
+        return rounding
 
     def quantize(
         self, stacks: Mapping[str, Matrices], values: Mapping[str, Tensor], fmt: Format
     ) -> dict[str, QuantizedTensor]:
-        """`values` are the stacks decoded. All but `down` are fused by the engines, and share a global scale."""
-        result: dict[str, QuantizedTensor] = {}
-        for names in ([name for name in stacks if name != "down"], [name for name in stacks if name == "down"]):
-            if names:
-                fused = [stacks[name] for name in names], [values[name] for name in names]
-                result |= zip(names, recode_together(*fused, fmt, self.rounding(fmt), self.backend), strict=True)
-        return result
+        """Quantize `[E, out, in]` stacks, given by the name of their projection.
+
+        `values` holds the same stacks dequantized. The engines fuse all but `down`, so those share a global scale.
+        """
+        from moeconv.numerics.recode import recode_together
+
+        fused_names = [name for name in stacks if name != "down"]
+        down_names = [name for name in stacks if name == "down"]
+        quantized: dict[str, QuantizedTensor] = {}
+        for names in (fused_names, down_names):
+            if not names:
+                continue
+            group = [stacks[name] for name in names]
+            group_values = [values[name] for name in names]
+            results = recode_together(group, group_values, fmt, self.rounding(fmt), self.backend)
+            quantized.update(zip(names, results, strict=True))
+        return quantized
 
 
-def choose_quantizer(device: torch.device, backend: str | None, rounding: str | None, power_of_two: bool) -> Quantizer:
-    name = schema.choose(backend, BACKENDS, "The back end") if backend else FASTEST[device.type]
-    loaded = load_backend(name)
-    if device.type not in loaded.DEVICES:
-        raise MoeconvError(f"The {name} back end does not run on {device.type}. Pass --device {loaded.DEVICES[0]}.")
-    if rounding not in (None, "absmax") and not loaded.CAN_SEARCH:
-        raise MoeconvError(f"The {name} back end rounds by absmax only. Leave out --rounding or --backend.")
-    return Quantizer(name, rounding, power_of_two)
+def choose_quantizer(
+    device: str | torch.device, backend: str | None, rounding: str | None, power_of_two: bool = False
+) -> Quantizer:
+    """Check that the choices go together on a type of device, "cpu" or "cuda". The default back end is the fastest."""
+    device_type = device if isinstance(device, str) else device.type  # SHIM: pass the device's type
+    facts = find_backend(backend or FASTEST[device_type])
+    if device_type not in facts.devices:
+        raise MoeconvError(
+            f"The {facts.name} back end does not run on {device_type}. Pass --device {facts.devices[0]}."
+        )
+    if rounding not in (None, "absmax") and not facts.can_search:
+        raise MoeconvError(f"The {facts.name} back end rounds by absmax only. Leave out --rounding or --backend.")
+    return Quantizer(facts.name, rounding, power_of_two)

@@ -10,7 +10,8 @@ from torch import Tensor
 from moeconv.numerics.backends import Backend
 from moeconv.numerics.formats import Coding, Format
 from moeconv.numerics.quantize import quantize_together
-from moeconv.numerics.rounding import E8M0_BIAS, MIN_GLOBAL_SCALE, Rounding
+from moeconv.numerics.rounding import Rounding
+from moeconv.numerics.scales import E8M0_BIAS, MIN_GLOBAL_SCALE
 from moeconv.numerics.tensor import Matrices, QuantizedTensor
 
 # The powers of two that an E4M3 block scale can be without becoming subnormal.

@@ -1,34 +1,34 @@
-"""How scales are chosen, and the limits on them that every back end keeps."""
+"""The ways of choosing scales and codes."""
 
 from dataclasses import dataclass
+from typing import Literal, get_args
 
 from moeconv.numerics.formats import Format, Search
+from moeconv.numerics.scales import E4M3_ONE as E4M3_ONE  # SHIM: import it from numerics.scales
+from moeconv.numerics.scales import E8M0_BIAS as E8M0_BIAS  # SHIM: import it from numerics.scales
+from moeconv.numerics.scales import MIN_FLOAT_SCALE as MIN_FLOAT_SCALE  # SHIM: import it from numerics.scales
 
-CALIBRATED_ROUNDINGS = ("weighted", "gptq")
-ROUNDINGS = ("absmax", "search", *CALIBRATED_ROUNDINGS)
-
-# vLLM raises FP8 block scales below 1e-10 without touching their codes. This is the next power of two.
-MIN_FLOAT_SCALE = 2.0**-33
-# Keeps a global scale's reciprocal, and its products with block scales, far from float32's limits.
-MIN_GLOBAL_SCALE = 2.0**-80
-
-E4M3_ONE = 0x38
-E4M3_MIN_NORMAL = 0x08  # vLLM's Marlin kernel zeroes a block whose scale is below this
-E4M3_MAX = 0x7E
-E8M0_BIAS = 127
-E8M0_MAX = 254
+RoundingName = Literal["absmax", "search", "weighted", "gptq"]
+ROUNDINGS: tuple[RoundingName, ...] = get_args(RoundingName)
+CALIBRATED_ROUNDINGS: tuple[RoundingName, ...] = ("weighted", "gptq")
 
 
 @dataclass(frozen=True)
 class Rounding:
-    search: Search | None = None  # None is absmax
-    power_of_two: bool = False  # round float32 block scales up to powers of two
+    """How a back end chooses block scales, from the weights alone."""
+
+    search: Search | None = None  # None means absmax
+    power_of_two: bool = False  # whether float32 block scales are rounded up to powers of two
 
     @classmethod
     def for_format(cls, fmt: Format, name: str | None = None, power_of_two: bool = False) -> "Rounding":
-        """A format that has a search uses it unless told not to."""
-        return cls(None if name == "absmax" else fmt.search, power_of_two and fmt.coding.scale_type == "f32")
+        """Return the rounding that `name` means for a format. One that has a search uses it unless told not to."""
+        if power_of_two and fmt.coding.scale_type == "f32":
+            return cls(power_of_two=True)
+        if name == "absmax":
+            return cls()
+        return cls(search=fmt.search)
 
     @property
-    def name(self) -> str:
+    def name(self) -> RoundingName:
         return "search" if self.search else "absmax"

@@ -24,7 +24,7 @@ from moeconv.numerics.backends.cpu_vectors import (
     total,
     where,
 )
-from moeconv.numerics.rounding import E4M3_MAX, E4M3_MIN_NORMAL, E4M3_ONE, E8M0_MAX, MIN_FLOAT_SCALE
+from moeconv.numerics.scales import E4M3_MAX, E4M3_MIN_NORMAL, E4M3_ONE, E8M0_MAX, MIN_FLOAT_SCALE
 
 Array = np.ndarray[Any, Any]
 

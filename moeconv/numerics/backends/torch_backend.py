@@ -5,14 +5,15 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from moeconv.numerics.deviation import Deviation, run_length
-from moeconv.numerics.formats import E2M1, E4M3, Coding, Search
-from moeconv.numerics.rounding import (
+from moeconv.numerics.elements import E2M1, E4M3
+from moeconv.numerics.formats import Coding, Search
+from moeconv.numerics.rounding import Rounding
+from moeconv.numerics.scales import (
     E4M3_MAX,
     E4M3_MIN_NORMAL,
     E8M0_BIAS,
     E8M0_MAX,
     MIN_FLOAT_SCALE,
-    Rounding,
 )
 from moeconv.numerics.tensor import QuantizedTensor
 

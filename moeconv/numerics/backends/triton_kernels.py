@@ -9,13 +9,13 @@ A NaN or an infinity gives a scale that is not finite. It also sets `flags[flag]
 import triton
 import triton.language as tl
 
-from moeconv.numerics import rounding
+from moeconv.numerics import scales as scale_limits
 
-E4M3_ONE = tl.constexpr(rounding.E4M3_ONE)
-E4M3_MIN_NORMAL = tl.constexpr(rounding.E4M3_MIN_NORMAL)
-E4M3_MAX = tl.constexpr(rounding.E4M3_MAX)
-E8M0_MAX = tl.constexpr(rounding.E8M0_MAX)
-MIN_FLOAT_SCALE = tl.constexpr(rounding.MIN_FLOAT_SCALE)
+E4M3_ONE = tl.constexpr(scale_limits.E4M3_ONE)
+E4M3_MIN_NORMAL = tl.constexpr(scale_limits.E4M3_MIN_NORMAL)
+E4M3_MAX = tl.constexpr(scale_limits.E4M3_MAX)
+E8M0_MAX = tl.constexpr(scale_limits.E8M0_MAX)
+MIN_FLOAT_SCALE = tl.constexpr(scale_limits.MIN_FLOAT_SCALE)
 EXPONENT = tl.constexpr(0x7F800000)
 MANTISSA = tl.constexpr(0x007FFFFF)
 MAGNITUDE = tl.constexpr(0x7FFFFFFF)
