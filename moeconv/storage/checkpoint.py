@@ -20,6 +20,8 @@ _NUMBERED = re.compile(r"(.*-)(\d{1,6})(-of-(\d{1,6})\.safetensors)")
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """`index` gives the shard of each tensor as the index file claims it, and is empty if there is no such file."""
+
     files: Files
     config: dict[str, Any]
     shards: list[str]
@@ -32,6 +34,7 @@ class Checkpoint:
 
 
 def open_checkpoint(files: Files) -> Checkpoint:
+    """Read the config and every shard's header. A missing, damaged or contradictory file raises `Malformed`."""
     _refuse_adapter(files)
     if CONFIG not in files.sizes:
         raise Malformed(
@@ -40,17 +43,32 @@ def open_checkpoint(files: Files) -> Checkpoint:
     config = files.read_json(CONFIG)
     index = _read_index(files) if INDEX in files.sizes else {}
     shards = sorted(set(index.values())) or _unindexed_shards(files)
-    if missing := [shard for shard in shards if shard not in files.sizes]:
+    missing = [shard for shard in shards if shard not in files.sizes]
+    if missing:
         raise Malformed(
             "file-missing", missing, f"{files.label} lacks the shard {listing(missing)}. Download or copy it again."
         )
 
+    tensors = _read_headers(files, shards)
+    absent = [name for name in index if name not in tensors]
+    if absent:
+        raise Malformed(
+            "index-mismatch",
+            absent,
+            f"{files.show(INDEX)} lists {listing(absent)}, which {index[absent[0]]} does not hold. "
+            "Download or save the model again.",
+        )
+    return Checkpoint(files, config, shards, tensors, index)
+
+
+def _read_headers(files: Files, shards: list[str]) -> dict[str, TensorInfo]:
     tensors: dict[str, TensorInfo] = {}
-    pool = ThreadPoolExecutor(4)  # hides the Hub's latency
+    pool = ThreadPoolExecutor(4)  # Several requests at once hide the Hub's latency.
     try:
         for header in pool.map(lambda shard: read_header(files, shard), shards):
             for tensor in header:
-                if (first := tensors.setdefault(tensor.name, tensor)) is not tensor:
+                first = tensors.setdefault(tensor.name, tensor)
+                if first is not tensor:
                     raise Malformed(
                         "tensor-duplicated",
                         tensor.name,
@@ -62,20 +80,14 @@ def open_checkpoint(files: Files) -> Checkpoint:
                 )
     finally:
         pool.shutdown(cancel_futures=True)
-    if absent := [name for name in index if name not in tensors]:
-        raise Malformed(
-            "index-mismatch",
-            absent,
-            f"{files.show(INDEX)} lists {listing(absent)}, which {index[absent[0]]} does not hold. "
-            "Download or save the model again.",
-        )
-    return Checkpoint(files, config, shards, tensors, index)
+    return tensors
 
 
 def _refuse_adapter(files: Files) -> None:
-    """transformers applies an adapter that lies beside the weights, so these alone are another model."""
-    at_top = [name for name in (*files.sizes, *files.unfollowed_links) if "/" not in name]
-    if found := [name for name in at_top if name.lower().startswith((ADAPTER_CONFIG, "adapter_model."))]:
+    """transformers applies an adapter that lies beside the weights, so the weights alone are another model."""
+    top_level = [name for name in (*files.sizes, *files.unfollowed_links) if "/" not in name]
+    found = [name for name in top_level if name.lower().startswith((ADAPTER_CONFIG, "adapter_model."))]
+    if found:
         raise MoeconvError(
             f"{files.label} holds an adapter ({listing(found)}), and moeconv would read the model without it. "
             "Merge it into its base model first, for example with PEFT's merge_and_unload(), "
@@ -90,7 +102,8 @@ def _read_index(files: Files) -> dict[str, str]:
             "file-damaged", INDEX, f"{files.show(INDEX)} has no usable weight_map. Download or save it again."
         )
     for shard in set(index.values()):
-        if (path := PurePosixPath(shard)).is_absolute() or ".." in path.parts:
+        path = PurePosixPath(shard)
+        if path.is_absolute() or ".." in path.parts:
             raise Malformed(
                 "path-escapes", shard, f"{files.show(INDEX)} names {shard}, a path out of the folder. Do not trust it."
             )
@@ -98,6 +111,7 @@ def _read_index(files: Files) -> dict[str, str]:
 
 
 def _unindexed_shards(files: Files) -> list[str]:
+    """Return the shards of a checkpoint that has no index. A numbered series is returned whole, gaps included."""
     if SINGLE_SHARD in files.sizes:
         return [SINGLE_SHARD]
     present = [name for name in files.sizes if name.endswith(".safetensors") and "/" not in name]
@@ -110,7 +124,7 @@ def _unindexed_shards(files: Files) -> list[str]:
         )
     for match in filter(None, map(_NUMBERED.fullmatch, present)):
         stem, number, tail, last = match.groups()
-        expected = (f"{stem}{at:0{len(number)}}{tail}" for at in range(1, int(last) + 1))
+        expected = (f"{stem}{index:0{len(number)}}{tail}" for index in range(1, int(last) + 1))
         found = (name for name in present if name.startswith(stem))
         return sorted({*found, *expected})
     return present

@@ -14,11 +14,23 @@ LFS_POINTER = b"version https://git-lfs"
 
 
 class Files:
-    """A folder's regular files, less the hidden ones. A linked folder is listed if it stays inside."""
+    """A folder's regular files, less the hidden ones. A linked folder is listed only if it lies inside this one.
+
+    Attributes:
+        folder: The resolved folder. For a Hub model this is its snapshot in the cache, which may lack some files.
+        label: What the user typed, for messages.
+        revision: The commit of a Hub model or of a snapshot.
+        sizes: The size of each file, by its path from the folder.
+        unfollowed_links: Broken links, and linked folders that are not listed.
+        cached_before: The files that were already on this disk, and so must never be dropped.
+        stamps: The state of the files when they were listed.
+    """
 
     def __init__(self, folder: Path, label: str, revision: str | None = None) -> None:
-        self.folder, self.label, self.revision = folder, label, revision
-        self.unfollowed_links: list[str] = []  # broken ones, and linked folders that are not listed
+        self.folder = folder
+        self.label = label
+        self.revision = revision
+        self.unfollowed_links: list[str] = []
         self.sizes = self._list()
         self.cached_before = {name for name in self.sizes if (folder / name).exists()}
         self.stamps = self._stamp()
@@ -37,12 +49,14 @@ class Files:
         """Make sure that these files are in `folder`."""
 
     def drop(self, name: str) -> None:
-        """Delete a file that was fetched. A folder's files never were."""
+        """Delete a file that `fetch` downloaded. For a local folder this does nothing."""
 
     def modified(self, name: str) -> int:
+        """Return the file's time of modification, in nanoseconds."""
         return (self.folder / name).stat().st_mtime_ns
 
     def show(self, name: str) -> str:
+        """Return the file's path as the user would write it, for messages."""
         return f"{self.label.rstrip('/')}/{name}"
 
     def read_json(self, name: str) -> dict[str, Any]:
@@ -57,11 +71,13 @@ class Files:
 
     def _list(self) -> dict[str, int]:
         sizes, links = self._walk(self.folder)
-        top, followed = self.folder.resolve(), set()
+        top = self.folder.resolve()
+        followed = set()
         for link in links:
             target = link.resolve()
             is_inside = target.is_relative_to(top) and not any(map(_is_hidden, target.relative_to(top).parts))
-            if is_inside and target not in followed and not link.parent.resolve().is_relative_to(target):
+            leads_to_own_parent = link.parent.resolve().is_relative_to(target)
+            if is_inside and target not in followed and not leads_to_own_parent:
                 followed.add(target)
                 # Links to folders are not followed any further from here, so no loop can form.
                 linked_sizes, unfollowed = self._walk(link)
@@ -72,8 +88,9 @@ class Files:
         return dict(sorted(sizes.items()))
 
     def _walk(self, start: Path) -> tuple[dict[str, int], list[Path]]:
-        """The size of each file under `start`, and the links to folders, which it does not enter."""
-        sizes, links = {}, []
+        """Return the size of each file under `start`, and the links to folders, which are not entered."""
+        sizes = {}
+        links = []
         for parent, folders, names in os.walk(start):
             folders[:] = sorted(name for name in folders if not _is_hidden(name))
             links += [Path(parent, name) for name in folders if Path(parent, name).is_symlink()]
@@ -87,11 +104,12 @@ class Files:
 
 
 class ReplacedFiles(Files):
-    """Another model's files, with some configs in place of its own."""
+    """Another model's files, with `configs` in place of its own. Its `hf_quant_config.json` is always left out."""
 
     def __init__(self, files: Files, configs: dict[str, bytes]) -> None:
         vars(self).update(vars(files))
-        self._files, self._configs = files, configs
+        self._files = files
+        self._configs = configs
         kept = {name: size for name, size in files.sizes.items() if name != "hf_quant_config.json"}
         self.sizes = kept | {name: len(data) for name, data in configs.items()}
 
@@ -115,9 +133,15 @@ def refuse_lfs_pointer(start: bytes, where: str) -> None:
         )
 
 
+def has_too_many_values(data: bytes) -> bool:
+    """Estimate the number of values in JSON text without parsing it, since parsing is what takes the memory."""
+    return sum(data.count(mark) for mark in (b",", b"[", b"{")) > MAX_JSON_VALUES
+
+
 def parse_json(data: bytes, where: str) -> dict[str, Any]:
+    """Parse an untrusted JSON object, within the limits on its size and depth. `where` names it in errors."""
     refuse_lfs_pointer(data, where)
-    if sum(data.count(mark) for mark in (b",", b"[", b"{")) > MAX_JSON_VALUES:
+    if has_too_many_values(data):
         raise Malformed("over-limit", where, f"{where} holds over {MAX_JSON_VALUES:,} JSON values, which is the limit.")
     try:
         value = json.loads(data)
@@ -127,10 +151,17 @@ def parse_json(data: bytes, where: str) -> dict[str, Any]:
         ) from error
     if not isinstance(value, dict):
         raise Malformed("file-damaged", where, f"{where} must hold a JSON object. Mend it or download it again.")
-    level: list[Any] = [value]
-    for _ in range(MAX_JSON_DEPTH):
-        children = (child for item in level for child in (item.values() if isinstance(item, dict) else item))
-        level = [child for child in children if isinstance(child, dict | list)]
-    if level:
+    if _nests_too_deep(value):
         raise Malformed("over-limit", where, f"{where} nests more than {MAX_JSON_DEPTH} deep, which is the limit.")
     return value
+
+
+def _nests_too_deep(value: dict[str, Any]) -> bool:
+    containers: list[Any] = [value]
+    for _ in range(MAX_JSON_DEPTH):
+        inner = []
+        for container in containers:
+            children = container.values() if isinstance(container, dict) else container
+            inner += [child for child in children if isinstance(child, dict | list)]
+        containers = inner
+    return bool(containers)

@@ -1,10 +1,13 @@
-"""The header of a safetensors file."""
+"""Reads the header of a safetensors file, and accepts exactly the files that the safetensors library does.
+
+The library cannot do this for us: it needs the whole file on the disk, and it does not tell where a tensor's bytes lie.
+"""
 
 import math
 from typing import Any, NamedTuple
 
 from moeconv.errors import Malformed, MoeconvError
-from moeconv.storage.files import Files, refuse_lfs_pointer
+from moeconv.storage.files import Files, has_too_many_values, refuse_lfs_pointer
 from moeconv.storage.header_json import JsonObject, check_value, parse_header_json
 from moeconv.storage.limits import MAX_DIMENSIONS, MAX_HEADER_BYTES, MAX_JSON_VALUES
 from moeconv.storage.spans import Span
@@ -18,13 +21,14 @@ _ITEM_BITS = {
     **dict.fromkeys(("F64", "U64", "I64", "C64"), 64),
 }
 ITEM_BYTES = {dtype: math.ceil(bits / 8) for dtype, bits in _ITEM_BITS.items()}  # rounded up, for alignment
+_LENGTH_BYTES = 8  # A file begins with the length of its header.
 _METADATA = "__metadata__"
 _FIELDS = ("dtype", "shape", "data_offsets")
 FLOAT_DTYPES = ("BF16", "F16", "F32")
 
 
 class TensorInfo(NamedTuple):
-    """Where a tensor's bytes lie, or will lie."""
+    """A tensor's place in a shard. `dtype` is the safetensors name, and `offset` counts from the start of the file."""
 
     name: str
     dtype: str
@@ -55,19 +59,21 @@ class _Entry(NamedTuple):
 
 
 def read_header(files: Files, shard: str) -> list[TensorInfo]:
-    """The shard's tensors in file order. They must fill the file exactly, as the format demands."""
-    where, size = files.show(shard), files.sizes[shard]
+    """Return the shard's tensors in file order. They must fill the file exactly, as the format demands."""
+    where = files.show(shard)
+    size = files.sizes[shard]
     start = files.read(shard, 0, min(size, 64))
     refuse_lfs_pointer(start, where)
-    length = int.from_bytes(start[:8], "little")
+    length = int.from_bytes(start[:_LENGTH_BYTES], "little")
     if length > MAX_HEADER_BYTES:
         raise _damaged(where, f"it claims a header of {length:,} bytes, and the limit is {MAX_HEADER_BYTES:,}")
-    if size < 8 + length:
+    data_start = _LENGTH_BYTES + length
+    if size < data_start:
         raise _damaged(where, "it is truncated inside its header")
-    entries = _entries(files.read(shard, 8, length), where)
-    tensors = [_tensor(name, entry, shard, 8 + length, where) for name, entry in entries.items()]
+    entries = _entries(files.read(shard, _LENGTH_BYTES, length), where)
+    tensors = [_tensor(name, entry, shard, data_start, where) for name, entry in entries.items()]
     tensors.sort(key=lambda tensor: (tensor.offset, tensor.nbytes))
-    end = 8 + length
+    end = data_start
     for tensor in tensors:
         if tensor.offset != end:
             raise _damaged(where, f"{tensor.name} overlaps the tensor before it, or leaves a gap")
@@ -80,7 +86,7 @@ def read_header(files: Files, shard: str) -> list[TensorInfo]:
 
 def _entries(data: bytes, where: str) -> dict[str, _Entry]:
     """As in the library, the last entry of a repeated name counts, and all of them must be well formed."""
-    if sum(data.count(mark) for mark in (b",", b"[", b"{")) > MAX_JSON_VALUES:
+    if has_too_many_values(data):
         raise Malformed(
             "over-limit", where, f"The header of {where} holds over {MAX_JSON_VALUES:,} values, which is the limit."
         )
@@ -122,7 +128,7 @@ def _entry(name: str, value: Any, where: str) -> _Entry:
     raise _damaged(where, f"the entry for {name} is malformed")
 
 
-def _tensor(name: str, entry: _Entry, shard: str, base: int, where: str) -> TensorInfo:
+def _tensor(name: str, entry: _Entry, shard: str, data_start: int, where: str) -> TensorInfo:
     if len(entry.shape) > MAX_DIMENSIONS:
         raise Malformed(
             "over-limit", name, f"{name} in {where} has over {MAX_DIMENSIONS} dimensions, which is the limit."
@@ -131,7 +137,7 @@ def _tensor(name: str, entry: _Entry, shard: str, base: int, where: str) -> Tens
     fits = math.prod(filter(None, entry.shape)) < 2**63
     if not fits or math.prod(entry.shape) * _ITEM_BITS[entry.dtype] != 8 * (entry.end - entry.begin):
         raise _damaged(where, f"the entry for {name} is malformed")
-    return TensorInfo(name, entry.dtype, tuple(entry.shape), shard, base + entry.begin)
+    return TensorInfo(name, entry.dtype, tuple(entry.shape), shard, data_start + entry.begin)
 
 
 def _damaged(where: str, cause: str) -> MoeconvError:

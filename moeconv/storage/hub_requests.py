@@ -13,7 +13,7 @@ _WAITS = (1, 2, 4, 8, 8)  # seconds, as in the library, for the two failures tha
 
 
 def list_files(repo: str, commit: str) -> dict[str, int]:
-    """Each file's size. `HfApi.list_repo_tree` would wait for ever on a stalled connection."""
+    """Return each file's size. `HfApi.list_repo_tree` would wait for ever on a stalled connection."""
     sizes: dict[str, int] = {}
     url: str | None = f"{constants.ENDPOINT}/api/models/{repo}/tree/{commit}?recursive=true"
     while url:
@@ -25,7 +25,7 @@ def list_files(repo: str, commit: str) -> dict[str, int]:
 
 
 def download(repo: str, name: str, revision: str | None) -> Path:
-    """The file's path in the cache. The library resumes a download, but gives up at a server's error."""
+    """Return the file's path in the cache. The library resumes a download, but gives up at a server's error."""
     for wait in _WAITS:
         try:
             return Path(hub.hf_hub_download(repo, name, revision=revision))
@@ -37,7 +37,12 @@ def download(repo: str, name: str, revision: str | None) -> Path:
 
 
 def read_range(repo: str, name: str, revision: str | None, offset: int, count: int) -> bytes:
-    """Exactly `count` bytes. They are streamed, because a mirror may ignore the range and send the whole shard."""
+    """Return exactly `count` bytes of a file.
+
+    `HfFileSystem` is not used, for two reasons. It looks the file up with a request that has no timeout, and so waits
+    for ever on a stalled connection. And if a mirror ignores the range, it downloads the whole shard and takes that
+    for the range. Here the reply is streamed, and dropped once the range has arrived.
+    """
     url = hub.hf_hub_url(repo, name, revision=revision)
     headers = build_hf_headers() | {"Range": f"bytes={offset}-{offset + count - 1}"}
     waits = list(_WAITS)

@@ -1,8 +1,12 @@
-"""The record of finished work in a stage. Data reaches the disk before the entry that speaks of it."""
+"""The record of the finished work in a staging folder, from which an interrupted conversion resumes.
+
+Data always reaches the disk before the entry that records it.
+"""
 
 import json
 import os
 import threading
+from collections import deque
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -19,28 +23,32 @@ _SECONDS_BETWEEN_FLUSHES = 2.0
 
 @dataclass(frozen=True)
 class Entry:
+    """One finished piece of work: the bytes that it wrote, and its result as a JSON value."""
+
     written: list[Written]
     result: Any
 
-    def is_intact(self, stage: Path) -> bool:
-        return all(is_intact(stage, each) for each in self.written)
+    def is_intact(self, staging: Path) -> bool:
+        return all(is_intact(staging, part) for part in self.written)
 
 
-def read_journals(stage: Path) -> tuple[dict[str, Any] | None, dict[str, Entry]]:
-    """What earlier runs were making, and their entries by key.
+def read_journals(staging: Path) -> tuple[dict[str, Any] | None, dict[str, Entry]]:
+    """Return the identity of what earlier runs were making, or None if there were none, and their entries by key.
 
     A line that a kill cut short, or that fails its checksum, is passed over, and so its work is done again.
     """
-    identity, entries = None, {}
-    for path in sorted(stage.glob(f"{_PREFIX}*"), key=lambda path: path.stat().st_mtime_ns):
+    identity = None
+    entries = {}
+    for path in sorted(staging.glob(f"{_PREFIX}*"), key=lambda path: path.stat().st_mtime_ns):
         version = JOURNAL_VERSION
         for line in path.read_bytes().splitlines():
             try:
                 record = json.loads(line)
                 if "journal_version" in record:
-                    version, identity = record["journal_version"], dict(record["identity"])
+                    identity = dict(record["identity"])
+                    version = record["journal_version"]
                     if version not in (_VERSION_WITHOUT_CHECKSUMS, JOURNAL_VERSION):
-                        identity["version"] = None
+                        identity["version"] = None  # No run has this identity, so nothing is resumed.
                 elif _is_trusted(record, version):
                     written = [
                         Written(Span(Path(file).name, int(offset), int(length)), checksum)
@@ -59,7 +67,7 @@ def _is_trusted(record: dict[str, Any], version: int) -> bool:
 
 
 def _checksum(record: dict[str, Any]) -> str:
-    """Results decide input scales and the report, so they are guarded as the written bytes are."""
+    """Hash an entry. Its result decides input scales and the report, so it is guarded like the written bytes."""
     return xxhash.xxh3_64_hexdigest(json.dumps([record["key"], record["written"], record["result"]]).encode())
 
 
@@ -69,13 +77,15 @@ def _line(key: str, entry: Entry) -> dict[str, Any]:
 
 
 class Journal:
-    """One rank's. Entries are flushed together, in the background, so that syncing overlaps the work."""
+    """One rank's journal. Entries are flushed together, in the background, so that syncing overlaps the work."""
 
-    def __init__(self, stage: Path, identity: dict[str, str], rank: int) -> None:
-        self._stage, self._path = stage, stage / f"{_PREFIX}{rank}"
+    def __init__(self, staging: Path, identity: dict[str, str], rank: int) -> None:
+        self._staging = staging
+        self._path = staging / f"{_PREFIX}{rank}"
         self._header = {"journal_version": JOURNAL_VERSION, "identity": identity}
-        self._pending: list[tuple[str, Entry]] = []
-        self._flushing, self._closing = threading.Lock(), threading.Event()
+        self._pending: deque[tuple[str, Entry]] = deque()
+        self._flushing = threading.Lock()
+        self._closing = threading.Event()
         self._failure: OSError | None = None
         self._thread = threading.Thread(target=self._flush_now_and_then, daemon=True)
 
@@ -94,18 +104,21 @@ class Journal:
                 raise
 
     def record(self, key: str, entry: Entry) -> None:
+        """Queue an entry for the next flush. Any thread may call this."""
         if self._failure:
             raise self._failure
         self._pending.append((key, entry))
 
     def flush(self) -> None:
+        """Sync the files that the queued entries wrote, and then store the entries."""
         with self._flushing:
-            if self._failure:  # a failed sync may have dropped data, and the next one would not say so
+            if self._failure:  # A failed sync may have dropped data, and the next one would not say so.
                 raise self._failure
-            batch = [self._pending.pop() for _ in range(len(self._pending))][::-1]
+            # Other threads may append meanwhile, so entries are taken one by one.
+            batch = [self._pending.popleft() for _ in range(len(self._pending))]
             try:
-                for name in {each.span.file for _, entry in batch for each in entry.written}:
-                    sync(self._stage / name)
+                for name in {part.span.file for _, entry in batch for part in entry.written}:
+                    sync(self._staging / name)
                 self._append([_line(key, entry) for key, entry in batch])
             except OSError as error:
                 self._failure = error
@@ -116,7 +129,7 @@ class Journal:
             try:
                 self.flush()
             except OSError:
-                return  # the next entry raises it
+                return  # The next call of `record` raises it.
 
     def _append(self, records: list[dict[str, Any]]) -> None:
         if records:
@@ -126,6 +139,7 @@ class Journal:
 
 
 def sync(path: Path) -> None:
+    """Wait until a file's content, or a folder's list of names, is on the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -1,4 +1,8 @@
-"""The output folder. Work goes on in a hidden stage, where it survives a kill. `config.json` appears last."""
+"""The output folder.
+
+Work goes on in a hidden staging folder inside it, where it survives a kill. The finished files then move up, and
+`config.json` appears last, so that an unfinished output never looks like a model.
+"""
 
 import errno
 import fcntl
@@ -20,38 +24,51 @@ from moeconv.units import show_size
 REPORT = "moeconv-report.json"
 EVALUATION = "moeconv-eval.json"
 REPORT_PAGE = "moeconv-report.html"
-_STAGE = ".moeconv-partial"
-# In the stage. Hidden files there are never published.
+_STAGING = ".moeconv-partial"
+# These lie in the staging folder, whose hidden files are never published.
 _PENDING_CONFIG = ".config-pending"
-_MOVING = ".moving.json"  # the names that an interrupted publication may have left outside the stage
+_MOVING = ".moving.json"  # It lists what an interrupted `publish` may have left outside the staging folder.
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_STAT_BLOCK_BYTES = 512
 
 
 class Output:
+    """A folder that a conversion may write. Making one refuses a folder that overlaps the source, and writes nothing.
+
+    A conversion enters `claimed`, calls `open_staging`, fills `staging`, and ends with `publish`.
+    """
+
     def __init__(self, folder: Path, source: Files, overwrite: bool = False) -> None:
-        self.folder, self.overwrite = folder, overwrite
-        self.stage = folder / _STAGE
+        self.folder = folder
+        self.overwrite = overwrite
+        self.staging = folder / _STAGING
+        self.stage = self.staging  # SHIM: staging
         _require_apart(folder, source)
-        if (os.path.lexists(folder) and not folder.is_dir()) or self.stage.is_symlink():
+        if (os.path.lexists(folder) and not folder.is_dir()) or self.staging.is_symlink():
             raise MoeconvError(f"The output {folder} exists and is not a plain folder. Choose another with -o.")
 
     def free_bytes(self) -> int:
         folder = self.folder.resolve()
-        return shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
+        nearest_existing = next(path for path in (folder, *folder.parents) if path.exists())
+        return shutil.disk_usage(nearest_existing).free
 
     def finished_report(self) -> dict[str, Any]:
-        """The report of the conversion that is here, if one is."""
-        return _read(self.folder / REPORT) if (self.folder / CONFIG).exists() else {}
+        """Return the stored report of the finished conversion in the folder. It is empty if there is none."""
+        if not (self.folder / CONFIG).exists():
+            return {}
+        return _read_or_empty(self.folder / REPORT)
 
     def check(self, replacing: bool = False) -> list[str]:
-        """Refuse a folder that holds anything but moeconv's own output. Returns the entries to replace."""
-        present = {path.name for path in self.folder.glob("*")} - {_STAGE, "lost+found"}
-        ours = _listed(self.folder / REPORT, "files")
-        ours |= _listed(self.stage / _MOVING, "files") or _listed(self.stage / _MOVING, "old", "new")
-        if ours:
-            ours |= {EVALUATION, REPORT_PAGE}
-        folders_in_use = {name.partition("/")[0] for name in ours}
-        foreign = present - folders_in_use
-        foreign |= set(_files_under(self.folder, present & folders_in_use - ours)) - ours
+        """Refuse a folder that holds anything but moeconv's own output, and return the entries to replace.
+
+        An earlier conversion is refused too, unless `overwrite` or `replacing` is set.
+        """
+        present = {path.name for path in self.folder.glob("*")} - {_STAGING, "lost+found"}
+        own_files = self._own_files()
+        own_entries = {name.partition("/")[0] for name in own_files}
+        own_folders = (present & own_entries) - own_files
+        foreign = present - own_entries
+        foreign |= set(_files_under(self.folder, own_folders)) - own_files
         if foreign:
             raise MoeconvError(
                 f"The output {self.folder} holds something else: {listing(sorted(foreign))}. "
@@ -62,12 +79,13 @@ class Output:
                 f"The output {self.folder} holds an earlier conversion. "
                 "Pass --overwrite to replace it, or choose another folder with -o."
             )
+        # The config is removed first, so that a half-removed model does not look whole.
         return sorted(present, key=lambda name: name != CONFIG)
 
     @contextmanager
     def claimed(self, needed_bytes: int) -> Iterator[None]:
-        """Keeps other runs out. On an error the stage stays, if it holds work that a rerun can use."""
-        made = not self.folder.exists()
+        """Keep other runs out. After an error the staging folder stays, if it holds work that a rerun can use."""
+        is_new = not self.folder.exists()
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             with self._locked():
@@ -75,71 +93,100 @@ class Output:
                 try:
                     yield
                 except BaseException as error:
-                    if isinstance(error, GateError | Malformed) or not read_journals(self.stage)[1]:
-                        _remove([self.stage])
+                    would_fail_again = isinstance(error, GateError | Malformed)
+                    if would_fail_again or not self._has_finished_work():
+                        self.clear_staging()
                     raise
         except OSError as error:
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            if error.errno not in _DISK_FULL:
                 raise
             raise MoeconvError(
                 f"The disk that holds {self.folder} is full: the output needs {show_size(needed_bytes)}, and "
                 f"{show_size(self.free_bytes())} is free. Make space and run this again, or use another disk."
             ) from error
         finally:
-            if made:
-                with suppress(OSError):  # only an empty folder goes
+            if is_new:
+                with suppress(OSError):  # Only an empty folder is removed.
                     self.folder.rmdir()
 
-    def open_stage(self, changes_since: Callable[[dict[str, Any]], list[str]], needed_bytes: int) -> None:
-        """Keep unfinished work only if it was making the same thing.
+    def open_staging(self, changes_since: Callable[[dict[str, Any]], list[str]], needed_bytes: int) -> None:
+        """Make the staging folder. Unfinished work in it is kept only if it was making the same thing.
 
         `changes_since` takes the identity of an earlier run, and names what is different now.
         """
-        earlier, entries = read_journals(self.stage)
-        if changes := changes_since(earlier or {}):
+        earlier_identity, entries = read_journals(self.staging)
+        changes = changes_since(earlier_identity or {})
+        if changes:
             if entries and not self.overwrite:
                 changed = " and ".join(changes)
                 raise MoeconvError(
                     f"{self.folder} holds an unfinished conversion, and the {changed} changed since it began. "
                     "Restore that to resume, or pass --overwrite to start again."
                 )
-            _remove([self.stage])
-        self.stage.mkdir(exist_ok=True)
-        if needed_bytes - sum(path.lstat().st_blocks * 512 for path in self.stage.iterdir()) > self.free_bytes():
-            raise OSError(errno.ENOSPC, "")
+            self.clear_staging()
+        self.staging.mkdir(exist_ok=True)
+        allocated = sum(path.lstat().st_blocks * _STAT_BLOCK_BYTES for path in self.staging.iterdir())
+        if needed_bytes - allocated > self.free_bytes():
+            raise OSError(errno.ENOSPC, "")  # `claimed` explains it.
 
     def publish(self, config: bytes) -> None:
+        """Replace any earlier output with the staged files, and then write `config.json`."""
         old = self.check(replacing=True)
-        new = sorted((path.name for path in self.stage.glob("[!.]*")), key=lambda name: name == INDEX)
-        files = [*_files_under(self.folder, old), *_files_under(self.stage, new)]
-        (self.stage / _PENDING_CONFIG).write_bytes(config)
-        (self.stage / _MOVING).write_bytes(json_bytes({"old": old, "new": new, "files": files}))
-        for path in (*self.stage.rglob("[!.]*"), self.stage / _PENDING_CONFIG, self.stage / _MOVING, self.stage):
+        new = sorted((path.name for path in self.staging.glob("[!.]*")), key=lambda name: name == INDEX)
+        files = [*_files_under(self.folder, old), *_files_under(self.staging, new)]
+        pending_config = self.staging / _PENDING_CONFIG
+        moving = self.staging / _MOVING
+        pending_config.write_bytes(config)
+        moving.write_bytes(json_bytes({"old": old, "new": new, "files": files}))
+        for path in (*self.staging.rglob("[!.]*"), pending_config, moving, self.staging):
             sync(path)
-        _remove([self.folder / name for name in old])
+
+        for name in old:
+            _remove(self.folder / name)
         sync(self.folder)
         for name in new:
-            (self.stage / name).rename(self.folder / name)
+            (self.staging / name).rename(self.folder / name)
         sync(self.folder)
-        (self.stage / _PENDING_CONFIG).rename(self.folder / CONFIG)
+        pending_config.rename(self.folder / CONFIG)
         sync(self.folder)
-        _remove([self.stage])
+        self.clear_staging()
+
+    def clear_staging(self) -> None:
+        _remove(self.staging)
+
+    open_stage = open_staging  # SHIM: open_staging
+    clear_stage = clear_staging  # SHIM: clear_staging
+
+    def _own_files(self) -> set[str]:
+        """Return the paths in the folder that moeconv wrote, going by its report and by an interrupted `publish`."""
+        names = _listed(self.folder / REPORT, "files")
+        # The first release recorded only the top-level entries that it was moving.
+        names |= _listed(self.staging / _MOVING, "files") or _listed(self.staging / _MOVING, "old", "new")
+        if names:
+            names |= {EVALUATION, REPORT_PAGE}
+        return names
+
+    def _has_finished_work(self) -> bool:
+        _, entries = read_journals(self.staging)
+        return bool(entries)
 
     def _recover(self) -> None:
-        """After a publication that was cut short, take its files back into the stage."""
-        old, new = (_listed(self.stage / _MOVING, key) for key in ("old", "new"))
+        """After a `publish` that was cut short, take its files back into the staging folder."""
+        moving = self.staging / _MOVING
+        old = _listed(moving, "old")
+        new = _listed(moving, "new")
         if not new:
             return
         if not (self.folder / CONFIG).exists():
             for path in self.folder.glob("*"):
-                if path.name in new and not (self.stage / path.name).exists():
-                    path.rename(self.stage / path.name)
+                if path.name in new and not (self.staging / path.name).exists():
+                    path.rename(self.staging / path.name)
                 elif path.name in old:
-                    _remove([path])
-        _remove([self.stage / _MOVING if (self.stage / _PENDING_CONFIG).exists() else self.stage])
-
-    def clear_stage(self) -> None:
-        _remove([self.stage])
+                    _remove(path)
+        if (self.staging / _PENDING_CONFIG).exists():
+            _remove(moving)
+        else:
+            self.clear_staging()  # The config had moved, so the output is whole.
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
@@ -150,18 +197,19 @@ class Output:
             except BlockingIOError:
                 raise MoeconvError(f"Another moeconv is writing {self.folder}. Wait for it to end.") from None
             except OSError:
-                pass  # some network file systems cannot lock
+                pass  # Some network file systems cannot lock.
             yield
         finally:
             os.close(descriptor)
 
 
 def json_bytes(value: Any) -> bytes:
+    """Return the content of a JSON file, in the one form in which moeconv writes them all."""
     return json.dumps(value, indent=2).encode() + b"\n"
 
 
 def replace_file(path: Path, data: bytes) -> None:
-    """Whole or not at all, and never through a link that stands in its place."""
+    """Write the file whole or not at all, and never through a link that stands in its place."""
     pending = path.with_name(f".{path.name}.{os.getpid()}")
     try:
         with pending.open("xb") as file:
@@ -172,12 +220,12 @@ def replace_file(path: Path, data: bytes) -> None:
 
 
 def digest(*parts: object) -> str:
-    return hashlib.sha256(
-        b"\0".join(part if isinstance(part, bytes) else repr(part).encode() for part in parts)
-    ).hexdigest()[:16]
+    """Return a short hash of the parts. Anything but bytes is hashed by its `repr`, which must therefore be stable."""
+    encoded = [part if isinstance(part, bytes) else repr(part).encode() for part in parts]
+    return hashlib.sha256(b"\0".join(encoded)).hexdigest()[:16]
 
 
-def _read(record: Path) -> dict[str, Any]:
+def _read_or_empty(record: Path) -> dict[str, Any]:
     try:
         return parse_json(record.read_bytes(), str(record))
     except (OSError, MoeconvError):
@@ -185,15 +233,16 @@ def _read(record: Path) -> dict[str, Any]:
 
 
 def _listed(record: Path, *keys: str) -> set[str]:
+    """Return the paths that a JSON file lists under these keys. A missing or damaged file lists none."""
+    table = _read_or_empty(record)
     try:
-        table = _read(record)
         return {Path(name).as_posix() for key in keys for name in table[key]}
     except (LookupError, TypeError):
         return set()
 
 
 def _files_under(folder: Path, names: Iterable[str]) -> Iterator[str]:
-    """These entries, with each folder replaced by the files and links inside it. Python's caches do not count."""
+    """Yield these entries, with a folder replaced by the files and links inside it. Python's caches do not count."""
     for name in names:
         path = folder / name
         if path.is_symlink() or not path.is_dir():
@@ -214,9 +263,8 @@ def _require_apart(folder: Path, source: Files) -> None:
             raise MoeconvError(f"{source.show(name)} lies in the output {folder}, or links into it. {remedy}")
 
 
-def _remove(paths: list[Path]) -> None:
-    for path in paths:
-        if path.is_dir() and not path.is_symlink():
-            shutil.rmtree(path)
-        else:
-            path.unlink(missing_ok=True)
+def _remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)

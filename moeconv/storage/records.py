@@ -12,17 +12,19 @@ T = TypeVar("T")
 
 
 def read_report(files: Files) -> Report | None:
+    """Return the checkpoint's `moeconv-report.json`, or None if it has none."""
     return _read(Report, files, REPORT, "report_version", REPORT_VERSION)
 
 
 def read_evaluation(files: Files) -> Evaluation | None:
+    """Return the checkpoint's `moeconv-eval.json`, or None if it has none."""
     return _read(Evaluation, files, EVALUATION, "evaluation_version", EVALUATION_VERSION)
 
 
-def _read(kind: type[T], files: Files, name: str, key: str, version: int) -> T | None:
+def _read(kind: type[T], files: Files, name: str, version_key: str, version: int) -> T | None:
     if name not in files.sizes:
         return None
     table = files.read_json(name)
-    require_version(table.pop(key, None), version, files.show(name))
-    table.pop("passed", None)  # derived
+    require_version(table.pop(version_key, None), version, files.show(name))
+    table.pop("passed", None)  # It is derived from the results.
     return schema.build(kind, table, f"{files.show(name)}: ")

@@ -47,29 +47,33 @@ def side_files(checkpoint: Checkpoint, include: str | Sequence[str] = ()) -> Sid
     matches = {glob: {name for name in files.sizes if _matches(name, glob)} for glob in globs}
     asked_for = set().union(*matches.values()) - needed - links
     contradicting = asked_for - candidates
-    spelled_out = {glob.removeprefix("./") for glob in globs}
-    secrets = {name for name in asked_for - spelled_out if kinds.is_secret(name)}
+    exact_paths = {glob.removeprefix("./") for glob in globs}
+    secrets = {name for name in asked_for - exact_paths if kinds.is_secret(name)}
     included = asked_for - contradicting - secrets
     copied = needed | included
     _refuse_lfs_pointers(files, copied)
 
     notices = []
-    if unfollowed := links | set(files.unfollowed_links):
+    unfollowed = links | set(files.unfollowed_links)
+    if unfollowed:
         notices.append(
             f"Left behind, as links that lead out of the model's folder or to nothing that may be copied: "
             f"{_named(unfollowed)}. Put the files themselves in the folder if the model needs them."
         )
-    if left := names - copied - links - contradicting - secrets - _REWRITTEN:
+    left = names - copied - links - contradicting - secrets - _REWRITTEN
+    if left:
         notices.append(
             f"Left behind, as no part of the model: {_named(_collapsed(left, copied))}. Pass --include GLOB for more."
         )
-    if unmatched := [glob for glob in matches if not matches[glob]]:
+    unmatched = [glob for glob in matches if not matches[glob]]
+    if unmatched:
         notices.append(f"--include {_named(unmatched)} matches no file in {files.label}.")
     if contradicting:
         notices.append(f"--include does not copy {_named(contradicting)}, which would contradict the new weights.")
     if secrets:
         notices.append(f"--include does not copy what may be a secret, unless given its exact path: {_named(secrets)}.")
-    if weights := [name for name in included if kinds.WEIGHTS.fullmatch(name)]:
+    weights = [name for name in included if kinds.WEIGHTS.fullmatch(name)]
+    if weights:
         notices.append(
             f"--include copies {_named(weights)} unchanged: these weights are neither converted nor checked."
         )
