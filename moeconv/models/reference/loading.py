@@ -11,34 +11,44 @@ from moeconv.storage.tensors import CPU
 
 
 def load_router(model: Model, layer: Layer, device: torch.device = CPU) -> Router:
-    config, rule = model.config, model.family.routing
+    """Combines the family's routing rule with the layer's float32 weights and the config's numbers."""
+    config = model.config
+    rule = model.family.routing
     block = f"{layer.name}.{model.family.block}"
-    grouped = rule.groups and config.get("topk_method") != "greedy"
+
+    renormalize = rule.renormalize == "always"
+    if rule.renormalize == "config":
+        renormalize = bool(config.get("norm_topk_prob"))
+    groups = 1
+    if rule.groups and config.get("topk_method") != "greedy":
+        groups = config.count("n_group") or 1
+
     return Router(
-        rule,
-        model.require(f"{block}.{model.family.router}.weight", "Download the model again.", device),
+        rule=rule,
+        weight=model.require(f"{block}.{model.family.router}.weight", "Download the model again.", device),
         top_k=config.top_k,
         bias=model.read(f"{block}.{model.family.router}.bias", device),
         choice_bias=model.read(f"{block}.{rule.choice_bias}", device),
-        renormalize=bool(config.get("norm_topk_prob"))
-        if rule.renormalize == "config"
-        else rule.renormalize == "always",
-        groups=(grouped and config.count("n_group")) or 1,
+        renormalize=renormalize,
+        groups=groups,
         kept_groups=config.count("topk_group") or 1,
         scale=config.number("routed_scaling_factor", 1.0) if rule.scaled else 1.0,
     )
 
 
 def load_block(model: Model, layer: Layer) -> MoeBlock:
+    """Reads and decodes all of a layer's experts at once, on the CPU, so it suits only small models."""
     block = f"{layer.name}.{model.family.block}"
-    by_role = {
-        mlp.role: model.stored(mlp).load(model.folder, range(mlp.count), CPU).map(dequantize) for mlp in layer.mlps
-    }
-    latent = (model.read(f"{block}.{name}.weight") for name in model.family.latent)
+    experts_by_role = {}
+    for mlp in layer.mlps:
+        experts_by_role[mlp.role] = model.stored(mlp).load(model.folder, range(mlp.count), CPU).map(dequantize)
+
+    # A family may have a latent width in only some of its models.
+    latent = [model.read(f"{block}.{name}.weight") for name in model.family.latent]
     return MoeBlock(
-        load_router(model, layer),
-        by_role["routed"],
-        by_role.get("shared"),
-        model.read(f"{block}.{model.family.shared_gate}.weight"),
-        tuple(weight for weight in latent if weight is not None),
+        router=load_router(model, layer),
+        routed=experts_by_role["routed"],
+        shared=experts_by_role.get("shared"),
+        shared_gate=model.read(f"{block}.{model.family.shared_gate}.weight"),
+        latent=tuple(weight for weight in latent if weight is not None),
     )

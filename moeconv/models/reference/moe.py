@@ -1,4 +1,6 @@
-"""Experts in float32."""
+"""Computes experts in float32, in the most obvious way."""
+
+from operator import itemgetter
 
 import torch
 from torch import Tensor
@@ -7,44 +9,63 @@ from torch.nn.functional import gelu, silu
 from moeconv.models.experts import ExpertWeights
 
 
-def hidden_states(experts: ExpertWeights[Tensor], tokens: Tensor) -> Tensor:
-    """Down's input `[E, T, I]`, when expert e takes `tokens[e]`."""
+def down_inputs(experts: ExpertWeights[Tensor], tokens: Tensor) -> Tensor:
+    """Applies gate, up and the activation.
+
+    `tokens` is `[experts, tokens, hidden]`, so each expert has its own. Returns `[experts, tokens, intermediate]`.
+    """
     activation = experts.activation
     up = _linear(tokens, experts.up, experts.up_bias)
     if experts.gate is None:
         return up.relu().square()
+
     gate = _linear(tokens, experts.gate, experts.gate_bias)
     if activation.kind == "clamped-swiglu":
-        gate, up = gate.clamp(max=activation.limit), up.clamp(-activation.limit, activation.limit)
+        gate = gate.clamp(max=activation.limit)
+        up = up.clamp(-activation.limit, activation.limit)
         return gate * torch.sigmoid(activation.alpha * gate) * (up + activation.beta)
-    return (gelu(gate, approximate="tanh") if activation.kind == "geglu" else silu(gate)) * up
+    if activation.kind == "geglu":
+        return gelu(gate, approximate="tanh") * up
+    return silu(gate) * up
+
+
+hidden_states = down_inputs  # SHIM: down_inputs
+
+
+def down_outputs(experts: ExpertWeights[Tensor], inputs: Tensor) -> Tensor:
+    """Applies down to `[experts, tokens, intermediate]`, which gives `[experts, tokens, hidden]`."""
+    return _linear(inputs, experts.down, experts.down_bias)
 
 
 def expert_outputs(experts: ExpertWeights[Tensor], tokens: Tensor) -> Tensor:
-    """`[E, T, H]`, when expert e takes `tokens[e]`."""
-    return down_outputs(experts, hidden_states(experts, tokens))
-
-
-def down_outputs(experts: ExpertWeights[Tensor], hidden: Tensor) -> Tensor:
-    return _linear(hidden, experts.down, experts.down_bias)
+    """Applies each expert to its own tokens. Both they and the result are `[experts, tokens, hidden]`."""
+    return down_outputs(experts, down_inputs(experts, tokens))
 
 
 def routed_output(
     experts: ExpertWeights[Tensor], tokens: Tensor, ids: Tensor, weights: Tensor, weighs_input: bool = False
 ) -> Tensor:
-    """`[T, H]`: each token's sum over the experts `ids[t]`, weighted by `weights[t]`."""
+    """Sums, for each token, the weighted outputs of the experts that it is routed to.
+
+    `tokens` and the result are `[tokens, hidden]`, and `ids` and `weights` are `[tokens, top_k]`. With `weighs_input`,
+    as in Llama 4, the weight multiplies an expert's input instead of its output.
+    """
     output = torch.zeros_like(tokens, dtype=torch.float32)
-    for expert in ids.unique().tolist():
-        token, slot = torch.where(ids == expert)
-        one = experts.map_tensors(lambda tensor: tensor[expert, None])  # noqa: B023
-        weight = weights[token, slot, None].float()
+    for expert_id in ids.unique().tolist():
+        expert = experts.map_tensors(itemgetter(slice(expert_id, expert_id + 1)))
+        token_rows, slots = torch.where(ids == expert_id)
+        inputs = tokens[token_rows]
+        weight = weights[token_rows, slots, None].float()
         if weighs_input:
-            output.index_add_(0, token, expert_outputs(one, (tokens[token] * weight)[None])[0])
+            contribution = expert_outputs(expert, (inputs * weight)[None])[0]
         else:
-            output.index_add_(0, token, expert_outputs(one, tokens[token][None])[0] * weight)
+            contribution = expert_outputs(expert, inputs[None])[0] * weight
+        output.index_add_(0, token_rows, contribution)
     return output
 
 
 def _linear(tokens: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     product = tokens.float() @ weight.float().mT
-    return product if bias is None else product + bias.float()[:, None]
+    if bias is None:
+        return product
+    return product + bias.float()[:, None]

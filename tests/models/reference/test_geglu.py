@@ -14,6 +14,7 @@ from moeconv.models.model import open_model
 from moeconv.models.reference.loading import load_block
 from moeconv.verification.checks.kernel import check_kernel
 from tests.support.checkpoints import edited
+from tests.support.edits import configure
 from tests.support.experts import GEGLU, SWIGLU, make_experts
 from tests.support.families import moe_blocks
 from tests.support.weights import gaussian, relative_error
@@ -21,9 +22,7 @@ from tests.support.weights import gaussian, relative_error
 
 @pytest.fixture
 def source(family, tmp_path):
-    return edited(
-        family("qwen3_moe")[0], tmp_path / "in", config=lambda config: config.update(hidden_act="gelu_pytorch_tanh")
-    )
+    return edited(family("qwen3_moe")[0], tmp_path / "in", config=configure(hidden_act="gelu_pytorch_tanh"))
 
 
 @pytest.fixture
@@ -42,7 +41,8 @@ def test_the_reference_equals_transformers(source, family_file):
     model = open_model(source, family=family_file)
     block = load_block(model, model.routed[-1][0])
     assert relative_error(block(tokens), expected) < 1e-5
-    assert relative_error(replace(block, routed=replace(block.routed, activation=SWIGLU))(tokens), expected) > 0.05
+    swiglu_block = replace(block, routed=replace(block.routed, activation=SWIGLU))
+    assert relative_error(swiglu_block(tokens), expected) > 0.05
 
 
 def test_a_conversion_is_checked_on_a_kernel(source, family_file, simulated, monkeypatch, tmp_path):
