@@ -1,4 +1,4 @@
-"""What a checkpoint is, from its headers alone."""
+"""Describes a checkpoint from its headers alone."""
 
 import math
 from collections import defaultdict
@@ -7,11 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from moeconv.kernels.packed_model import open_any
+from moeconv.models.dialects.stored import StoredWeight
 from moeconv.models.fused_modules import list_fused_modules
+from moeconv.models.model import Model
 from moeconv.numerics.devices import explained
 
 INSPECTION_VERSION = 1
-_KINDS = {
+
+# From a recipe's key for a kind of weights to the name that users see.
+_KIND_NAMES = {
     "format": "routed experts",
     "shared_experts": "shared experts",
     "dense": "dense MLPs",
@@ -21,15 +25,47 @@ _KINDS = {
 
 @dataclass(frozen=True)
 class Part:
+    """The weights of one kind that are stored in one format.
+
+    Attributes:
+        weights: The kind: "routed experts", "shared experts", "dense MLPs", "attention" or "the rest".
+        format: The format's name, or the dtype of unquantized weights, such as "bf16".
+        parameters: How many weights there are.
+        bytes: Their stored size, with their scales.
+        bits_per_weight: That size divided among the weights.
+    """
+
     weights: str
     format: str
     parameters: int
     bytes: int
-    bits_per_weight: float  # scales included
+    bits_per_weight: float
 
 
 @dataclass(frozen=True)
 class Inspection:
+    """What `inspect` found.
+
+    Attributes:
+        model: The folder or Hub id.
+        revision: The Hub commit, or None for a folder.
+        family: The name of the model's family.
+        formats: The quantized formats that occur. It is empty for an unquantized model.
+        dialect: The dialect of the quantization config, "packed" for a packed checkpoint, or None if unquantized.
+        layers: The number of layers, with any MTP layers.
+        moe_layers: How many of them have routed experts.
+        experts: The number of routed experts in a layer.
+        top_k: How many of them each token uses.
+        hidden_size: The width of a routed expert's input.
+        intermediate_size: The width inside a routed expert.
+        shards: The number of safetensors files.
+        tensors: The number of stored tensors, with the scales.
+        parameters: The number of weights, without the scales.
+        bytes: The size of the shards.
+        bits_per_weight: The size of all tensors, divided among the weights.
+        parts: The weights by kind and format, the largest first.
+    """
+
     model: str
     revision: str | None
     family: str
@@ -49,30 +85,78 @@ class Inspection:
     parts: list[Part]
 
     def to_dict(self) -> dict[str, Any]:
+        """Converts the result to plain data.
+
+        Returns:
+            What `moeconv inspect --json` prints: the fields, with `inspection_version`.
+        """
         return {"inspection_version": INSPECTION_VERSION, **asdict(self)}
 
 
 @explained()
 def inspect(model: str | Path, *, revision: str | None = None, family: str | Path | None = None) -> Inspection:
-    """For a Hub id this downloads no weights."""
-    source, packed = open_any(model, revision, family)
-    checkpoint = packed.checkpoint if packed else source.checkpoint
-    kinds = {name: _KINDS[unit.group] for unit in list_fused_modules(source) for name in unit.weights}
-    totals: dict[tuple[str, str], list[int]] = defaultdict(lambda: [0, 0])
-    for name, weight in source.weights.items():
-        total = totals[
-            kinds.get(name, "the rest"), weight.format.name if weight.format else weight.parts["values"].dtype.lower()
-        ]
-        total[0] += math.prod(weight.shape)
-        total[1] += weight.nbytes
-    parts = [Part(*key, count, size, round(8 * size / max(count, 1), 3)) for key, (count, size) in totals.items()]
-    parameters, routed = sum(part.parameters for part in parts), source.routed[0][1]
+    """Reads a checkpoint's family, formats and sizes from its config and headers. It downloads no weights.
+
+    Args:
+        model: The checkpoint's folder or Hub id. It may be packed for a kernel.
+        revision: The branch, tag or commit of a Hub id.
+        family: A TOML file that describes a model family which moeconv does not know.
+
+    Returns:
+        The description.
+
+    Raises:
+        MoeconvError: If the checkpoint is not found, is malformed, or is of a kind that moeconv cannot read.
+    """
+    canonical, packed = open_any(model, revision, family)
+    dialect: str | None
+    if packed:
+        checkpoint = packed.checkpoint
+        dialect = "packed"
+    else:
+        checkpoint = canonical.checkpoint
+        dialect = canonical.quantization.dialect.name if canonical.quantization else None
+
+    parts = _parts(canonical)
+    parameters = sum(part.parameters for part in parts)
+    tensor_bytes = sum(tensor.nbytes for tensor in checkpoint.tensors.values())
+    _, routed = canonical.routed[0]
     return Inspection(
-        checkpoint.files.label, checkpoint.files.revision, source.family.name, source.formats,
-        dialect="packed" if packed else source.quantization.dialect.name if source.quantization else None,
-        layers=len(source.layers), moe_layers=len(source.routed), experts=routed.count, top_k=source.config.top_k,
-        hidden_size=routed.hidden, intermediate_size=routed.intermediate,
-        shards=len(checkpoint.shards), tensors=len(checkpoint.tensors), parameters=parameters, bytes=checkpoint.nbytes,
-        bits_per_weight=round(8 * sum(each.nbytes for each in checkpoint.tensors.values()) / parameters, 3),
-        parts=sorted(parts, key=lambda part: -part.bytes),
-    )  # fmt: skip
+        model=checkpoint.files.label,
+        revision=checkpoint.files.revision,
+        family=canonical.family.name,
+        formats=canonical.formats,
+        dialect=dialect,
+        layers=len(canonical.layers),
+        moe_layers=len(canonical.routed),
+        experts=routed.count,
+        top_k=canonical.config.top_k,
+        hidden_size=routed.hidden,
+        intermediate_size=routed.intermediate,
+        shards=len(checkpoint.shards),
+        tensors=len(checkpoint.tensors),
+        parameters=parameters,
+        bytes=checkpoint.nbytes,
+        bits_per_weight=_bits_per_weight(tensor_bytes, parameters),
+        parts=parts,
+    )
+
+
+def _parts(model: Model) -> list[Part]:
+    kinds = {name: _KIND_NAMES[fused.group] for fused in list_fused_modules(model) for name in fused.weights}
+    by_kind_and_format: dict[tuple[str, str], list[StoredWeight]] = defaultdict(list)
+    for name, weight in model.weights.items():
+        format_name = weight.format.name if weight.format else weight.parts["values"].dtype.lower()
+        by_kind_and_format[kinds.get(name, "the rest"), format_name].append(weight)
+
+    parts = []
+    for (kind, format_name), weights in by_kind_and_format.items():
+        parameters = sum(math.prod(weight.shape) for weight in weights)
+        size = sum(weight.nbytes for weight in weights)
+        bits = _bits_per_weight(size, parameters)
+        parts.append(Part(weights=kind, format=format_name, parameters=parameters, bytes=size, bits_per_weight=bits))
+    return sorted(parts, key=lambda part: -part.bytes)
+
+
+def _bits_per_weight(size: int, parameters: int) -> float:
+    return round(8 * size / max(parameters, 1), 3)

@@ -1,13 +1,15 @@
 import torch
 
 from tests.support.checkpoints import edited
+from tests.support.edits import declare
 
 
 def make_static(dynamic, folder):
-    """A per-tensor FP8 checkpoint with input scales added."""
+    """Copies a per-tensor FP8 checkpoint with dynamic activations, and gives the copy static input scales."""
 
-    def add(tensors):
-        names = [name.replace("weight_scale", "input_scale") for name in tensors if name.endswith("weight_scale")]
-        tensors |= dict.fromkeys(names, torch.tensor(0.02))
+    def add_input_scales(tensors):
+        for name in list(tensors):
+            if name.endswith("weight_scale"):
+                tensors[name.replace("weight_scale", "input_scale")] = torch.tensor(0.02)
 
-    return edited(dynamic, folder, add, lambda config: config["quantization_config"].update(activation_scheme="static"))
+    return edited(dynamic, folder, add_input_scales, declare(activation_scheme="static"))

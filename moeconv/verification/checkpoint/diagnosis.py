@@ -1,10 +1,12 @@
 """Compares decoded weights with a source, and names the mistake behind a mismatch."""
 
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+from dataclasses import dataclass
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from moeconv.numerics.tensor import Matrices, QuantizedTensor, dequantize, some_matrices
 from moeconv.verification.checkpoint.findings import Findings
@@ -12,79 +14,169 @@ from moeconv.verification.checkpoint.values import NamedMatrices
 from moeconv.verification.checks import mistakes
 from moeconv.verification.checks.agreement import disagreeing
 from moeconv.verification.checks.outliers import explain_flush, sharing_a_scale
+from moeconv.verification.checks.runs import true_indices
+
+# From a projection and a device to that projection's source matrices in the whole layer, one by one.
+Siblings = Callable[[str, torch.device], Iterator[Tensor]]
+
+_ROWS_TO_MATCH = 256  # This many rows are enough to show a reordering.
+_MOST_ERROR_IF_ALIKE = 0.45
+
+
+@dataclass(frozen=True)
+class _Diagnosis:
+    code: str
+    detail: str
+
+
+@dataclass(frozen=True)
+class _StorageMistake:
+    code: str
+    description: str
+    undo: Callable[[QuantizedTensor], QuantizedTensor | None]  # It returns None if the format cannot have the mistake.
+
+
+_STORAGE_MISTAKES = (
+    _StorageMistake("nibbles-exchanged", mistakes.NIBBLES, mistakes.exchange_nibbles),
+    _StorageMistake("global-scale-inverted", mistakes.RECIPROCAL, mistakes.invert_global_scale),
+    _StorageMistake("scales-swizzled", mistakes.SWIZZLED, partial(mistakes.swizzle_scales, undo=True)),
+)
 
 
 def check_agreement(
     stacks: Mapping[str, NamedMatrices],
     sources: Mapping[str, Tensor],
     findings: Findings,
-    siblings: Callable[[str], Iterator[Tensor]],
+    siblings: Siblings | None = None,
 ) -> None:
-    """`siblings` gives a projection's source matrices of the whole layer, one by one."""
-    for name, stack in stacks.items():
-        wrong = disagreeing(stack.matrices, sources[name]).nonzero().flatten().tolist()
+    """Adds a finding for the matrices that are further from their source than rounding explains.
+
+    `stacks` and `sources` have the same keys: the projections of some experts, or the names of fused weights. Only the
+    first wrong matrix of a stack is diagnosed. With `siblings`, it is also looked for among the layer's other experts.
+    """
+    for key, stack in stacks.items():
+        wrong = true_indices(disagreeing(stack.matrices, sources[key]))
         if not wrong:
             continue
-        first, one = wrong[0], slice(wrong[0], wrong[0] + 1)
-        matrix, flush = some_matrices(stack.matrices, one), None
-        if isinstance(matrix, QuantizedTensor):
-            keys = sharing_a_scale({key: other.matrices for key, other in stacks.items()}, name, first)
-            sharing = {stacks[key].names[first]: sources[key][first] for key in keys}
-            flush = explain_flush(matrix, sources[name][one], sharing)
-        if flush:
-            code, detail = "weights-differ", f"The source's {flush}"
-        else:
-            code, detail = _diagnose(name, matrix, {key: source[one] for key, source in sources.items()}, siblings)
-        findings.add(code, (stack.names[index] for index in wrong), detail)
-
-
-def _diagnose(
-    name: str, matrix: Matrices, sources: Mapping[str, Tensor], siblings: Callable[[str], Iterator[Tensor]]
-) -> tuple[str, str]:
-    source, decoded = sources[name].float(), dequantize(matrix).float()
-
-    def agrees(candidate: Matrices | None, wanted: Tensor = source) -> bool:
-        return candidate is not None and candidate.shape == wanted.shape and not disagreeing(candidate, wanted)
-
-    if name in ("gate", "up") and "gate" in sources:
-        if agrees(matrix, sources["up" if name == "gate" else "gate"]):
-            return "halves-exchanged", f"It holds its partner's weights: {mistakes.HALVES}."
-        halves = sources["gate"], sources["up"]
-        misread = (
-            *torch.stack(halves, 2).flatten(1, 2).chunk(2, 1),
-            *torch.cat(halves, 1).unflatten(1, (-1, 2)).unbind(2),
+        first = wrong[0]
+        mismatch = _Mismatch(
+            key,
+            matrix=some_matrices(stack.matrices, slice(first, first + 1)),
+            sources={other: source[first : first + 1] for other, source in sources.items()},
+            siblings=siblings,
         )
-        if any(agrees(matrix, each) for each in misread):
-            return "weights-differ", "Gate and up were split wrongly: as halves where they alternate, or the reverse."
-    if isinstance(matrix, QuantizedTensor):
-        undone: dict[tuple[str, str], Callable[[QuantizedTensor], QuantizedTensor | None]] = {
-            ("nibbles-exchanged", mistakes.NIBBLES): mistakes.exchange_nibbles,
-            ("global-scale-inverted", mistakes.RECIPROCAL): mistakes.invert_global_scale,
-            ("scales-swizzled", mistakes.SWIZZLED): partial(mistakes.swizzle_scales, undo=True),
-        }
-        for (code, mistake), undo in undone.items():
-            if agrees(undo(matrix)):
-                return code, f"It agrees with the source once this is undone: {mistake}."
-    if agrees(matrix, source.mT) or agrees(matrix, source.mT.reshape(source.shape)):
-        return "weights-differ", "It is the source's transpose."
-    factor = float((decoded.double() * source).sum() / source.double().square().sum())
-    if abs(factor - 1) > 0.02 and agrees(matrix, source * factor):
-        return "weights-differ", f"It is {factor:.4g} times the source: a scale is wrong."
-    nearest = (decoded[0, :256].nan_to_num() @ torch.nn.functional.normalize(source[0], dim=1).T).argmax(1)
-    if (nearest != torch.arange(len(nearest), device=nearest.device)).any() and _alike(
-        decoded[0, :256], source[0, nearest]
-    ):
-        return "weights-differ", "Its rows are the source's in another order, as in a kernel's layout."
-    for index, sibling in enumerate(siblings(name)):
-        if _alike(decoded, sibling.float()) and not _alike(decoded, source):
-            return "weights-differ", f"It holds the weights of the source's expert {index}."
-    error = float((decoded - source).double().norm() / source.double().norm())
-    row, column = divmod(int((decoded - source).abs().nan_to_num(torch.inf).argmax()), source.shape[2])
-    return (
-        "weights-differ",
-        f"Its relative error is {error:.3g}, and the worst weight is at row {row}, column {column}.",
-    )
+        diagnosis = _flushed_by_outlier(stacks, sources, key, first) or mismatch.diagnose()
+        findings.add(diagnosis.code, (stack.names[index] for index in wrong), diagnosis.detail)
 
 
-def _alike(first: Tensor, second: Tensor) -> bool:
-    return bool((first - second).norm() < 0.45 * second.norm())
+def _flushed_by_outlier(
+    stacks: Mapping[str, NamedMatrices], sources: Mapping[str, Tensor], key: str, index: int
+) -> _Diagnosis | None:
+    matrix = some_matrices(stacks[key].matrices, slice(index, index + 1))
+    if not isinstance(matrix, QuantizedTensor):
+        return None
+    sharing_keys = sharing_a_scale({other: stack.matrices for other, stack in stacks.items()}, key, index)
+    sharing = {stacks[other].names[index]: sources[other][index] for other in sharing_keys}
+    cause = explain_flush(matrix, sources[key][index : index + 1], sharing)
+    return _Diagnosis("weights-differ", f"The source's {cause}") if cause else None
+
+
+class _Mismatch:
+    """One matrix that disagrees with its source. It and each of `sources` are `[1, out, in]`."""
+
+    def __init__(self, key: str, matrix: Matrices, sources: Mapping[str, Tensor], siblings: Siblings | None) -> None:
+        self._key = key
+        self._matrix = matrix
+        self._sources = sources
+        self._siblings = siblings
+
+    def diagnose(self) -> _Diagnosis:
+        """Tries the known mistakes in turn. If none fits, it says where the worst weight is."""
+        return (
+            self._gate_and_up_confused()
+            or self._storage_mistake()
+            or self._transposed()
+            or self._wrong_scale()
+            or self._rows_reordered()
+            or self._another_expert()
+            or self._worst_weight()
+        )
+
+    @cached_property
+    def _source(self) -> Tensor:
+        return self._sources[self._key].float()
+
+    @cached_property
+    def _decoded(self) -> Tensor:
+        return dequantize(self._matrix).float()
+
+    def _gate_and_up_confused(self) -> _Diagnosis | None:
+        if self._key not in ("gate", "up") or "gate" not in self._sources:
+            return None
+        gate = self._sources["gate"]
+        up = self._sources["up"]
+        partner = up if self._key == "gate" else gate
+        if _agrees(self._matrix, partner):
+            return _Diagnosis("halves-exchanged", f"It holds its partner's weights: {mistakes.HALVES}.")
+
+        alternating_cut_in_half = torch.stack([gate, up], 2).flatten(1, 2).chunk(2, 1)
+        halves_read_alternately = torch.cat([gate, up], 1).unflatten(1, (-1, 2)).unbind(2)
+        if any(_agrees(self._matrix, misread) for misread in (*alternating_cut_in_half, *halves_read_alternately)):
+            detail = "Gate and up were split wrongly: as halves where they alternate, or the reverse."
+            return _Diagnosis("weights-differ", detail)
+        return None
+
+    def _storage_mistake(self) -> _Diagnosis | None:
+        if not isinstance(self._matrix, QuantizedTensor):
+            return None
+        for mistake in _STORAGE_MISTAKES:
+            undone = mistake.undo(self._matrix)
+            if undone is not None and _agrees(undone, self._source):
+                detail = f"It agrees with the source once this is undone: {mistake.description}."
+                return _Diagnosis(mistake.code, detail)
+        return None
+
+    def _transposed(self) -> _Diagnosis | None:
+        transposed = self._source.mT
+        if _agrees(self._matrix, transposed) or _agrees(self._matrix, transposed.reshape(self._source.shape)):
+            return _Diagnosis("weights-differ", "It is the source's transpose.")
+        return None
+
+    def _wrong_scale(self) -> _Diagnosis | None:
+        best_factor = float((self._decoded.double() * self._source).sum() / self._source.double().square().sum())
+        if abs(best_factor - 1) > 0.02 and _agrees(self._matrix, self._source * best_factor):
+            return _Diagnosis("weights-differ", f"It is {best_factor:.4g} times the source: a scale is wrong.")
+        return None
+
+    def _rows_reordered(self) -> _Diagnosis | None:
+        rows = self._decoded[0, :_ROWS_TO_MATCH]
+        source_rows = self._source[0]
+        nearest = (rows.nan_to_num() @ normalize(source_rows, dim=1).T).argmax(1)
+        in_order = torch.equal(nearest, torch.arange(len(nearest), device=nearest.device))
+        if not in_order and _alike(rows, source_rows[nearest]):
+            return _Diagnosis("weights-differ", "Its rows are the source's in another order, as in a kernel's layout.")
+        return None
+
+    def _another_expert(self) -> _Diagnosis | None:
+        if self._siblings is None or _alike(self._decoded, self._source):
+            return None
+        for expert, sibling in enumerate(self._siblings(self._key, self._decoded.device)):
+            if _alike(self._decoded, sibling.float()):
+                return _Diagnosis("weights-differ", f"It holds the weights of the source's expert {expert}.")
+        return None
+
+    def _worst_weight(self) -> _Diagnosis:
+        difference = self._decoded - self._source
+        error = float(difference.double().norm() / self._source.double().norm())
+        row, column = divmod(int(difference.abs().nan_to_num(torch.inf).argmax()), self._source.shape[2])
+        detail = f"Its relative error is {error:.3g}, and the worst weight is at row {row}, column {column}."
+        return _Diagnosis("weights-differ", detail)
+
+
+def _agrees(matrix: Matrices, source: Tensor) -> bool:
+    return matrix.shape == source.shape and not disagreeing(matrix, source)
+
+
+def _alike(values: Tensor, source: Tensor) -> bool:
+    """A looser test than `_agrees`, which looks only at the whole."""
+    return bool((values - source).norm() < _MOST_ERROR_IF_ALIKE * source.norm())

@@ -1,4 +1,4 @@
-"""Opens a checkpoint that may be broken, and says how it is."""
+"""Opens a checkpoint that may be broken, and turns the reason why it does not open into a finding."""
 
 from pathlib import Path
 
@@ -12,41 +12,68 @@ from moeconv.storage.files import Files
 from moeconv.verification.checkpoint.findings import Findings
 
 
-def open_for_audit(files: Files, family: Path | None, findings: Findings) -> Model | None:
-    """None if it is too broken to look further. Raises if it is beyond moeconv, such as an AWQ model."""
-    checkpoint = None
+def open_or_report(files: Files, family: Path | None, findings: Findings) -> Model | None:
+    """Opens the model, or adds a finding and returns None if it is too broken to check any further.
+
+    A checkpoint that may be valid but that moeconv cannot read, such as an AWQ model, raises `MoeconvError` instead.
+    """
     try:
-        return read_model(checkpoint := open_checkpoint(files), family)
-    except MoeconvError as error:
-        code = error.code if isinstance(error, Malformed) else None
-        if checkpoint and code in (None, "tensor-incomplete") and (actual := _another_format(checkpoint)):
-            declared = "another" if checkpoint.config.get(KEY) else "no"
-            findings.add(
-                "config-mismatch", CONFIG, f"The tensors are {actual}, and the config declares {declared} quantization."
-            )
-        elif isinstance(error, Malformed):
+        checkpoint = open_checkpoint(files)
+    except Malformed as error:
+        findings.add_error(error)
+        return None
+
+    try:
+        return read_model(checkpoint, family)
+    except Malformed as error:
+        if error.code != "tensor-incomplete" or not _report_other_format(checkpoint, findings):
             findings.add_error(error)
-        else:
+    except MoeconvError:
+        if not _report_other_format(checkpoint, findings):
             raise
     return None
 
 
-def _another_format(checkpoint: Checkpoint) -> str | None:
-    """What the tensors are throughout, if that is not what the config says."""
+def _report_other_format(checkpoint: Checkpoint, findings: Findings) -> bool:
+    """Adds a finding if the tensors are all in one format that the config does not declare. Returns whether it did."""
+    stored_scheme = _undeclared_scheme(checkpoint)
+    if stored_scheme is None:
+        return False
+    declared = "another" if checkpoint.config.get(KEY) else "no"
+    findings.add(
+        "config-mismatch",
+        CONFIG,
+        f"The tensors are {stored_scheme.format_name} in the {stored_scheme.dialect} dialect, "
+        f"and the config declares {declared} quantization.",
+    )
+    return True
+
+
+def _undeclared_scheme(checkpoint: Checkpoint) -> StorageScheme | None:
+    """The one storage scheme that explains every quantized tensor, if the declared ones do not."""
     declared: list[StorageScheme] = []
     try:
-        declared = quantization.schemes if (quantization := read_quantization_config(checkpoint)) else []
+        quantization = read_quantization_config(checkpoint)
     except MoeconvError:
-        config = checkpoint.config.get(KEY)
-        if not any(
-            isinstance(config, dict) and config.get("quant_method") in each.methods for each in DIALECTS.values()
-        ):
-            return None
-    if not sort_out(checkpoint.tensors, declared)[1]:
+        if not _has_known_method(checkpoint):
+            return None  # An unknown method's tensors may resemble one of our formats by chance.
+    else:
+        if quantization:
+            declared = quantization.schemes
+
+    _, unexplained = sort_out(checkpoint.tensors, declared)
+    if not unexplained:
         return None
     for dialect in DIALECTS:
-        weights, loose = sort_out(checkpoint.tensors, schemes_in(dialect))
+        weights, unexplained = sort_out(checkpoint.tensors, schemes_in(dialect))
         found = {weight.scheme for weight in weights.values() if weight.scheme}
-        if not loose and len(found) == 1 and not found & set(declared):
-            return f"{found.pop().format_name} in the {dialect} dialect"
+        if not unexplained and len(found) == 1 and found.isdisjoint(declared):
+            return found.pop()
     return None
+
+
+def _has_known_method(checkpoint: Checkpoint) -> bool:
+    config = checkpoint.config.get(KEY)
+    if not isinstance(config, dict):
+        return False
+    return any(config.get("quant_method") in dialect.methods for dialect in DIALECTS.values())

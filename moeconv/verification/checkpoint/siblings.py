@@ -1,133 +1,139 @@
-"""Experts beside their siblings, and input scales beside what a layer can be given."""
+"""Finds experts and layers whose size, beside their siblings', suggests a wrong scale.
+
+A matrix's size here is the root mean square (RMS) of its weights.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from moeconv.models.families.structure import Layer, MlpSpec
-from moeconv.models.input_bounds import input_bound
-from moeconv.models.matrices import load_scalars
+from moeconv.models.families.structure import MlpSpec
 from moeconv.models.model import Model
 from moeconv.numerics.tensor import dequantize
 from moeconv.storage.tensors import CPU
 from moeconv.verification.checkpoint.findings import Findings
 
+# SHIM: import check_input_scales from moeconv.verification.checkpoint.input_scales
+from moeconv.verification.checkpoint.input_scales import check_input_scales as check_input_scales
+from moeconv.verification.checks.runs import true_indices
+
 # Trained experts of one layer differ by a factor of two or three, and layers by somewhat more.
-_EXPERTS_APART, _LAYERS_APART = 12.0, 30.0
-_PLAUSIBLE_RMS = (1e-7, 100.0)
-_AS_GOOD_AS_ZERO = 1e-12  # formats with float scales store such weights as zeros
+_MOST_EXPERT_RATIO = 12.0
+_MOST_LAYER_RATIO = 30.0
+_LEAST_PLAUSIBLE_RMS = 1e-7
+_MOST_PLAUSIBLE_RMS = 100.0
+_AS_GOOD_AS_ZERO = 1e-12  # Formats with float scales store such weights as zeros.
 _SHORTEST_BLOCK = 16
 
-Sizes = dict[str, tuple[MlpSpec, dict[str, Tensor]]]  # by module and projection, each expert's root mean square
+
+@dataclass(frozen=True)
+class MlpSizes:
+    """The measured sizes of one MLP, or of one layer's routed experts."""
+
+    mlp: MlpSpec
+    rms: dict[str, Tensor]  # By projection: `[experts]`, on the CPU.
 
 
-def check_sizes(sizes: Sizes, findings: Findings) -> None:
-    """Finds experts and layers whose size, beside their siblings', suggests a wrong scale."""
-    medians = {module: {name: _median(rms) for name, rms in by.items()} for module, (_, by) in sizes.items()}
-    for module, (mlp, by_projection) in sizes.items():
-        rms = torch.stack(list(by_projection.values()))
-        ratios = rms / torch.tensor(list(medians[module].values()))[:, None]
-        # Weight decay leaves an unused expert tiny throughout.
-        is_zero = (rms < _AS_GOOD_AS_ZERO).any(0)
-        dead = is_zero | (ratios < 1 / _EXPERTS_APART).all(0)
+def check_expert_sizes(sizes: Sequence[MlpSizes], model: Model, findings: Findings) -> None:
+    """Adds findings for dead experts, and for experts or layers that are far larger or smaller than their like.
+
+    A matrix that seems too large is read again from `model`. If single outliers explain its size, its entry in `sizes`
+    is overwritten with the size of the rest.
+    """
+    _discount_outliers(sizes, model)
+    _compare_sizes(sizes, findings)
+
+
+def _compare_sizes(sizes: Sequence[MlpSizes], findings: Findings) -> None:
+    usual_rms = {}
+    for (role, projection), layers in _by_role_and_projection(sizes).items():
+        medians = torch.tensor([_median(layer.rms[projection]) for layer in layers])
+        usual_rms[role, projection] = float(medians.nanmedian())
+
+    for layer in sizes:
+        mlp = layer.mlp
+        is_zero = (torch.stack(list(layer.rms.values())) < _AS_GOOD_AS_ZERO).any(0)
         if is_zero.all() and mlp.count > 1:
-            findings.add("weights-implausible", module, "Every expert of the layer is zero.")
+            findings.add("weights-implausible", mlp.module, "Every expert of the layer is zero.")
             continue
-        findings.add(
-            "expert-zero",
-            (f"{module}.{at}" for at in dead.nonzero().flatten().tolist()),
-            "Its weights are zero, or nearly.",
-        )
-        for row, projection in enumerate(by_projection):
-            apart = ((ratios[row] > _EXPERTS_APART) | (ratios[row] < 1 / _EXPERTS_APART)) & ~dead & rms[row].isfinite()
-            for at in apart.nonzero().flatten().tolist():
-                name = mlp.modules(projection, range(at, at + 1))[0]
-                findings.add(
-                    "weights-implausible",
-                    name,
-                    f"Its weights are {ratios[row, at]:.3g} times as large as its siblings'.",
-                )
-            peers = [each[projection] for name, each in medians.items() if sizes[name][0].role == mlp.role]
-            own, usual = medians[module][projection], float(torch.tensor(peers).nanmedian())
-            if own < _PLAUSIBLE_RMS[0] or own > _PLAUSIBLE_RMS[1] or max(own / usual, usual / own) > _LAYERS_APART:
-                findings.add(
-                    "weights-implausible",
-                    module,
-                    f"Its {projection} weights have an RMS of {own:.3g}; the usual layer's is {usual:.3g}.",
-                )
+        _compare_experts(layer, is_zero, findings)
+        for projection, rms in layer.rms.items():
+            median = _median(rms)
+            usual = usual_rms[mlp.role, projection]
+            is_absurd = median < _LEAST_PLAUSIBLE_RMS or median > _MOST_PLAUSIBLE_RMS
+            if is_absurd or max(median / usual, usual / median) > _MOST_LAYER_RATIO:
+                detail = f"Its {projection} weights have an RMS of {median:.3g}; the usual layer's is {usual:.3g}."
+                findings.add("weights-implausible", mlp.module, detail)
 
 
-def _median(rms: Tensor) -> float:
-    """Of the live experts, if there are any. NaN if all are zero."""
-    live = rms[rms >= _PLAUSIBLE_RMS[0]]
-    return float((live if len(live) else rms[rms > 0]).median())
+def _compare_experts(layer: MlpSizes, is_zero: Tensor, findings: Findings) -> None:
+    """Compares each expert with its layer's median. `is_zero` marks those that have a matrix of zeros."""
+    ratios = {projection: rms / _median(rms) for projection, rms in layer.rms.items()}
+    # Weight decay leaves an unused expert tiny in every projection, whereas a wrong scale shrinks only one.
+    is_tiny = (torch.stack(list(ratios.values())) < 1 / _MOST_EXPERT_RATIO).all(0)
+    is_dead = is_zero | is_tiny
+    dead_experts = [f"{layer.mlp.module}.{expert}" for expert in true_indices(is_dead)]
+    findings.add("expert-zero", dead_experts, "Its weights are zero, or nearly.")
+
+    for projection, ratio in ratios.items():
+        is_far_off = (ratio > _MOST_EXPERT_RATIO) | (ratio < 1 / _MOST_EXPERT_RATIO)
+        for expert in true_indices(is_far_off & ~is_dead & layer.rms[projection].isfinite()):
+            module = layer.mlp.modules(projection, range(expert, expert + 1))
+            detail = f"Its weights are {ratio[expert]:.3g} times as large as its siblings'."
+            findings.add("weights-implausible", module, detail)
 
 
-def discount_outliers(sizes: Sizes, model: Model) -> None:
-    """Where a matrix is too large only because of single weights, put the size of the rest in its place.
+def _discount_outliers(sizes: Sequence[MlpSizes], model: Model) -> None:
+    """Where a matrix is too large only because of single weights, puts the size of the rest in its place.
 
     A wrong scale enlarges at least a whole block, so it still shows without each block's largest weight.
     """
-    by_kind: dict[tuple[str, str], list[tuple[MlpSpec, Tensor]]] = {}
-    for mlp, by_projection in sizes.values():
-        for projection, rms in by_projection.items():
-            by_kind.setdefault((mlp.role, projection), []).append((mlp, rms))
-    for (_, projection), layers in by_kind.items():
-        usual = _median(torch.cat([rms for _, rms in layers]))
-        for mlp, rms in layers:
-            reference = min(usual, _median(rms))
-            for expert in (rms > min(_EXPERTS_APART * reference, _PLAUSIBLE_RMS[1])).nonzero().flatten().tolist():
-                stored = model.stored(mlp).load(model.folder, range(expert, expert + 1), CPU)
-                rest = _rms_without_peaks(dequantize(stored.projections[projection])[0])
-                if rest > _PLAUSIBLE_RMS[1]:
-                    break  # the layer is at fault, and reading all of it again would add nothing
-                if reference / _EXPERTS_APART < rest < rms[expert] / 2:
+    for (_, projection), layers in _by_role_and_projection(sizes).items():
+        model_median = _median(torch.cat([layer.rms[projection] for layer in layers]))
+        for layer in layers:
+            rms = layer.rms[projection]
+            usual = min(model_median, _median(rms))
+            for expert in true_indices(rms > min(_MOST_EXPERT_RATIO * usual, _MOST_PLAUSIBLE_RMS)):
+                weights = model.stored(layer.mlp).load(model.folder, range(expert, expert + 1), CPU)
+                rest = _rms_without_block_peaks(dequantize(weights.projections[projection])[0])
+                if rest > _MOST_PLAUSIBLE_RMS:
+                    break  # The whole layer is at fault, and reading all of it again would add nothing.
+                if usual / _MOST_EXPERT_RATIO < rest < rms[expert] / 2:
                     rms[expert] = rest
 
 
-def _rms_without_peaks(matrix: Tensor) -> float:
-    magnitudes = pad(matrix.abs().double(), (0, -matrix.shape[1] % _SHORTEST_BLOCK)).reshape(-1, _SHORTEST_BLOCK)
-    return float(magnitudes.scatter(1, magnitudes.argmax(1, keepdim=True), 0.0).square().mean().sqrt())
+def _by_role_and_projection(sizes: Sequence[MlpSizes]) -> dict[tuple[str, str], list[MlpSizes]]:
+    """Groups the layers that can be compared: routed experts with routed ones, and dense MLPs with dense ones."""
+    groups: dict[tuple[str, str], list[MlpSizes]] = defaultdict(list)
+    for layer in sizes:
+        for projection in layer.rms:
+            groups[layer.mlp.role, projection].append(layer)
+    return groups
 
 
-def check_input_scales(model: Model, layer: Layer, mlp: MlpSpec, findings: Findings) -> None:
-    stored, found = model.stored(mlp), {}
-    for stack in stored.stacks:
-        weights = [weight for weight in stored.of(stack) if "input_scale" in weight.parts]
-        if not weights or (fmt := weights[0].format) is None or fmt.activations != "static":
-            continue
-        names = [weight.parts["input_scale"].name for weight in weights]
-        loaded = (load_scalars(model.folder, [weight], "input_scale", CPU) for weight in weights)
-        scales = torch.stack([each.max() for each in loaded if each is not None])
-        found[stack] = names, scales
-        unset = scales == 1
-        problems = {"It is zero, negative or not finite.": ~((scales > 0) & scales.isfinite())}
-        if unset.all():
-            findings.add("input-scale-unset", names, "It is 1 for every expert.")
-        else:
-            problems["It is exactly 1, unlike its siblings: a placeholder for an expert that calibration missed."] = (
-                unset
-            )
-        if stack != "down" and not unset.all() and f"{layer.name}.{model.family.norm}.weight" in model.weights:
-            bound, amax = input_bound(model, layer, mlp), scales * fmt.coding.largest
-            typical = float(bound.gain.abs().median()) / len(bound.gain) ** 0.5
-            problems[f"It is far too large for inputs that cannot exceed {bound.amax:.3g}. Is it inverted?"] = (
-                amax > 256 * bound.amax
-            )
-            problems[f"It is far too small for inputs of about {typical:.3g}."] = (amax < typical / 10) & (
-                amax == amax.max()
-            )
-        for detail, where in problems.items():
-            findings.add("input-scale-invalid", (names[at] for at in where.nonzero().flatten().tolist()), detail)
+def _median(rms: Tensor) -> float:
+    """The median size of the live experts, or else of those above zero. It is NaN if all are zero."""
+    live = rms[rms >= _LEAST_PLAUSIBLE_RMS]
+    if len(live) > 0:
+        return float(live.median())
+    return float(rms[rms > 0].median())
 
-    if "gate" in found and "up" in found and len(found["gate"][0]) == len(found["up"][0]) and model.quantization:
-        (names, up), gate = found["up"], found["gate"][1]
-        blockwise = stored.format is not None and stored.format.coding.scale_type is not None
-        compares = ["vllm", "sglang"] if model.quantization.dialect.name == "compressed-tensors" else []
-        apart = ((gate - up).abs() > 1e-5).nonzero().flatten().tolist()
-        findings.add(
-            "input-scales-differ",
-            (names[at] for at in apart),
-            "It differs from gate's.",
-            ["trtllm"] if blockwise else compares,
-        )
+
+def _rms_without_block_peaks(matrix: Tensor) -> float:
+    padding = -matrix.shape[1] % _SHORTEST_BLOCK
+    blocks = pad(matrix.abs().double(), (0, padding)).reshape(-1, _SHORTEST_BLOCK)
+    without_peaks = blocks.scatter(1, blocks.argmax(1, keepdim=True), 0.0)
+    return float(without_peaks.square().mean().sqrt())
+
+
+# SHIM: call check_expert_sizes([MlpSizes(mlp, rms), ...], model, findings) in place of these two.
+def discount_outliers(sizes: Mapping[str, tuple[MlpSpec, dict[str, Tensor]]], model: Model) -> None:
+    _discount_outliers([MlpSizes(mlp, rms) for mlp, rms in sizes.values()], model)
+
+
+def check_sizes(sizes: Mapping[str, tuple[MlpSpec, dict[str, Tensor]]], findings: Findings) -> None:
+    _compare_sizes([MlpSizes(mlp, rms) for mlp, rms in sizes.values()], findings)

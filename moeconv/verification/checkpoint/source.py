@@ -1,8 +1,11 @@
-"""Pairs a checkpoint with its source, and compares what quantizing should have left alone."""
+"""Pairs a checkpoint's weights with its source's, and compares what quantizing should have left alone."""
 
 import math
 import re
-from typing import Any
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -13,117 +16,162 @@ from moeconv.models.families.structure import Layer, MlpSpec
 from moeconv.models.model import Model
 from moeconv.models.rescaling import Rescaling, can_rescale, rescaled
 from moeconv.models.stored_mlp import StoredMlp
+from moeconv.numerics.tensor import Matrices, dequantize
 from moeconv.storage.checkpoint import CONFIG
 from moeconv.storage.header import FLOAT_DTYPES, TensorInfo
 from moeconv.storage.tensors import read_stack, rows_of, span_of
 from moeconv.storage.transfer import read_chunks
 from moeconv.verification.checkpoint.findings import Findings
+from moeconv.verification.checkpoint.settings import changed_settings
 
-# Settings that saving may change without changing the answers.
-_INCIDENTAL = re.compile(
-    r"_?name_or_path|.*version|.*dtype|use_cache|.*token_id|.*nextn.*|.*mtp.*|.*implementation.*|max_position_embeddings|output_.*"
-)
-_SLICE = 2**22
+_VALUES_PER_READ = 2**22
+_OPTIONAL_ENDINGS = (*KV_CACHE_SCALES, "inv_freq")
 
 
-class Pairing:
+@dataclass(frozen=True)
+class SourceMlp:
+    """The source's counterpart of one MLP, or of one layer's routed experts."""
+
+    stored: StoredMlp
+    folder: Path
+    rescaling_steps: Callable[[], Tensor | None]  # Reads how calibration has rescaled the experts since the source.
+
+    def load(self, expert_range: range, device: torch.device) -> ExpertWeights[Matrices]:
+        return self.stored.load(self.folder, expert_range, device)
+
+    def expected_values(self, experts: ExpertWeights[Matrices], expert_range: range) -> ExpertWeights[Tensor]:
+        """What the checkpoint should decode to: these loaded experts, after any rescaling that it records.
+
+        The record need not be trusted, because no rescaling changes the function that the experts compute.
+        """
+        values = experts.map(dequantize)
+        steps = self.rescaling_steps()
+        if steps is None or not can_rescale(experts.activation):
+            return values
+        return rescaled(values, steps[expert_range.start : expert_range.stop])
+
+    def matrices(self, projection: str, device: torch.device) -> Iterator[Tensor]:
+        """Every expert's matrix for this projection, as `[1, out, in]`, read one at a time."""
+        for expert in range(self.stored.spec.count):
+            yield dequantize(self.load(range(expert, expert + 1), device).projections[projection])
+
+
+class SourceComparison:
+    """Finds each weight's counterpart in the source, and adds a finding where there is none or it differs."""
+
     def __init__(self, model: Model, source: Model, findings: Findings) -> None:
-        self.source, self._model, self._findings = source, model, findings
-        self._mlps = {(layer.is_mtp, layer.index, mlp.role): mlp for layer in source.layers for mlp in layer.mlps}
-        self._rescalings = [Rescaling(each.checkpoint.files) for each in (model, source)]
-        self._weights = {_key(name): weight for name, weight in source.weights.items()}
+        self.source = source
+        self._model = model
+        self._findings = findings
+        self._rescaling = Rescaling(model.checkpoint.files)
+        self._source_rescaling = Rescaling(source.checkpoint.files)
+        self._source_weights = {_without_prefix(name): weight for name, weight in source.weights.items()}
+        self._source_mlps = {_mlp_key(layer, mlp): mlp for layer in source.layers for mlp in layer.mlps}
 
-    def check_inventory(self) -> None:
-        model, source = self._model, self.source
-        drafts = tuple(f"{layer.name}." for layer in source.layers if layer.is_mtp)
-        experts = {name for _, mlp in source.routed for name in mlp.all_weights()}
-        present = set(map(_key, model.weights))
-        tied = "lm_head.weight" if source.config.get("tie_word_embeddings") else None
-        for name in source.weights.keys() - experts - {tied}:
-            if _key(name) not in present and not name.endswith((*KV_CACHE_SCALES, "inv_freq")):
-                is_draft = name.startswith(drafts) or name.startswith("mtp")
-                self._findings.add("mtp-dropped" if is_draft else "tensor-missing", name, "The source has it.")
-        for key, ours, theirs in _differences(model.checkpoint.config, source.checkpoint.config):
-            self._findings.add(
-                "config-changed", f"{CONFIG}: {key}", f"It is {ours!r:.60}, and the source's is {theirs!r:.60}."
-            )
-        self._findings.discard("routing-bias-narrowed")  # the comparison decides that
+    def check_names_and_config(self) -> None:
+        """Finds the source's tensors that the checkpoint lacks, and the settings that it changed."""
+        self._check_no_tensor_is_lost()
+        for setting in changed_settings(self._model.checkpoint.config, self.source.checkpoint.config):
+            detail = f"It is {setting.value!r:.60}, and the source's is {setting.source_value!r:.60}."
+            self._findings.add("config-changed", f"{CONFIG}: {setting.key}", detail)
+        # The headers can only suspect this. `check_unchanged` finds it again if the source's bias is wider.
+        self._findings.discard("routing-bias-narrowed")
 
-    def source_mlp(self, layer: Layer, mlp: MlpSpec) -> StoredMlp | None:
-        theirs = self._mlps.get((layer.is_mtp, layer.index, mlp.role))
-        if theirs and (theirs.count, theirs.hidden, theirs.intermediate) == (
-            mlp.count,
-            mlp.hidden,
-            mlp.intermediate,
-        ):
-            return self.source.stored(theirs)
+    def source_mlp(self, layer: Layer, mlp: MlpSpec) -> SourceMlp | None:
+        """The source's experts in the same place, or None, with a finding, if it has none of that shape."""
+        source_mlp = self._source_mlps.get(_mlp_key(layer, mlp))
+        if source_mlp and source_mlp.count == mlp.count and source_mlp.shape("up") == mlp.shape("up"):
+            return SourceMlp(self.source.stored(source_mlp), self.source.folder, partial(self._rescaling_steps, mlp))
         self._findings.add("weights-differ", mlp.module, "The source has no such module, or one of another shape.")
         return None
 
-    def as_quantized(self, mlp: MlpSpec, chosen: range, source: ExpertWeights[Tensor]) -> ExpertWeights[Tensor]:
-        """The source's experts, after any rescaling that calibration recorded. Any record keeps their function."""
-        ours, theirs = (record.steps(mlp) for record in self._rescalings)
-        if ours is None or not can_rescale(source.activation):
-            return source
-        return rescaled(source, (ours.int() - (0 if theirs is None else theirs.int()))[chosen.start : chosen.stop])
-
-    def weight(self, ours: StoredWeight) -> StoredWeight | None:
-        theirs = self._weights.get(_key(ours.name))
-        if theirs and theirs.shape == ours.shape:
-            return theirs
-        tied = ours.name.endswith("lm_head.weight") and self.source.config.get("tie_word_embeddings")
-        if theirs or not (tied or ours.name.endswith(KV_CACHE_SCALES)):
-            self._findings.add("tensor-changed", ours.name, "The source has no such tensor, or one of another shape.")
+    def source_weight(self, weight: StoredWeight) -> StoredWeight | None:
+        """The source's weight of the same name and shape. If there is none, that is a finding, unless it is usual."""
+        source_weight = self._source_weights.get(_without_prefix(weight.name))
+        if source_weight and source_weight.shape == weight.shape:
+            return source_weight
+        is_tied_head = weight.name.endswith("lm_head.weight") and self._source_ties_its_head
+        may_be_added = is_tied_head or weight.name.endswith(KV_CACHE_SCALES)
+        if source_weight or not may_be_added:
+            detail = "The source has no such tensor, or one of another shape."
+            self._findings.add("tensor-changed", weight.name, detail)
         return None
 
-    def check_untouched(self, ours: TensorInfo, theirs: TensorInfo) -> None:
-        folders = self._model.folder, self.source.folder
-        if ours.dtype == theirs.dtype:
-            chunks = zip(read_chunks(folders[0], span_of(ours)), read_chunks(folders[1], span_of(theirs)), strict=True)
-            if any(bytes(mine) != bytes(original) for mine, original in chunks):
-                self._findings.add("tensor-changed", ours.name, "Its bytes differ from the source's.")
+    def check_unchanged(self, tensor: TensorInfo, source_tensor: TensorInfo) -> None:
+        """Compares a tensor that is quantized neither in the checkpoint nor in the source."""
+        if tensor.dtype == source_tensor.dtype:
+            self._check_same_bytes(tensor, source_tensor)
+        else:
+            self._check_cast(tensor, source_tensor)
+
+    @property
+    def _source_ties_its_head(self) -> bool:
+        return bool(self.source.config.get("tie_word_embeddings"))
+
+    def _rescaling_steps(self, mlp: MlpSpec) -> Tensor | None:
+        """The checkpoint's recorded steps, less those that the source already had."""
+        steps = self._rescaling.steps(mlp)
+        source_steps = self._source_rescaling.steps(mlp)
+        if steps is None:
+            return None
+        if source_steps is None:
+            return steps.int()
+        return steps.int() - source_steps.int()
+
+    def _check_no_tensor_is_lost(self) -> None:
+        # Routed experts may be stored under other names, so `source_mlp` pairs those.
+        exempt = {name for _, mlp in self.source.routed for name in mlp.all_weights()}
+        if self._source_ties_its_head:
+            exempt.add("lm_head.weight")
+        mtp_prefixes = ("mtp", *(f"{layer.name}." for layer in self.source.layers if layer.is_mtp))
+        present = {_without_prefix(name) for name in self._model.weights}
+        for name in self.source.weights.keys() - exempt:
+            if _without_prefix(name) in present or name.endswith(_OPTIONAL_ENDINGS):
+                continue
+            code = "mtp-dropped" if name.startswith(mtp_prefixes) else "tensor-missing"
+            self._findings.add(code, name, "The source has it.")
+
+    def _check_same_bytes(self, tensor: TensorInfo, source_tensor: TensorInfo) -> None:
+        chunks = read_chunks(self._model.folder, span_of(tensor))
+        source_chunks = read_chunks(self.source.folder, span_of(source_tensor))
+        for chunk, source_chunk in zip(chunks, source_chunks, strict=True):
+            if bytes(chunk) != bytes(source_chunk):
+                self._findings.add("tensor-changed", tensor.name, "Its bytes differ from the source's.")
+                return
+
+    def _check_cast(self, tensor: TensorInfo, source_tensor: TensorInfo) -> None:
+        detail = f"It is {tensor.dtype}, and the source's is {source_tensor.dtype}."
+        if tensor.dtype not in FLOAT_DTYPES or source_tensor.dtype not in FLOAT_DTYPES:
+            self._findings.add("tensor-changed", tensor.name, detail)
             return
-        detail, size = f"It is {ours.dtype}, and the source's is {theirs.dtype}.", math.prod(ours.shape)
-        if not {ours.dtype, theirs.dtype} <= set(FLOAT_DTYPES):
-            return self._findings.add("tensor-changed", ours.name, detail)
-        for start in range(0, size, _SLICE):
-            spans = (rows_of(each._replace(shape=(size,)), start, min(start + _SLICE, size)) for each in (ours, theirs))
-            mine, original = (read_stack(folder, [span]) for folder, span in zip(folders, spans, strict=True))
-            if not torch.equal(mine, original.to(mine.dtype)):
-                self._findings.add("tensor-changed", ours.name, f"{detail} Its values differ too.")
-            elif not torch.equal(mine.float(), original.float()):
-                # The engines cast matrices to 16 bits themselves, but keep some vectors in F32.
-                code = "tensor-cast" if ours.name.endswith(".weight") else "tensor-changed"
-                self._findings.add(
-                    "routing-bias-narrowed" if ours in self._model.routing_biases else code, ours.name, detail
-                )
+        for start in range(0, math.prod(tensor.shape), _VALUES_PER_READ):
+            values = _read_flat(self._model.folder, tensor, start)
+            source_values = _read_flat(self.source.folder, source_tensor, start)
+            if not torch.equal(values, source_values.to(values.dtype)):
+                self._findings.add("tensor-changed", tensor.name, f"{detail} Its values differ too.")
+            elif not torch.equal(values.float(), source_values.float()):
+                self._findings.add(self._code_for_lost_precision(tensor), tensor.name, detail)
+
+    def _code_for_lost_precision(self, tensor: TensorInfo) -> str:
+        """The engines cast weights to 16 bits themselves, but they keep some other vectors in F32."""
+        if tensor in self._model.routing_biases:
+            return "routing-bias-narrowed"
+        if tensor.name.endswith(".weight"):
+            return "tensor-cast"
+        return "tensor-changed"
 
 
-def _key(name: str) -> str:
-    """Tools put `language_model` before or after `model`."""
+def _mlp_key(layer: Layer, mlp: MlpSpec) -> tuple[bool, int, str]:
+    """Identifies an MLP without its name, which tools change."""
+    return layer.is_mtp, layer.index, mlp.role
+
+
+def _without_prefix(name: str) -> str:
+    """Some tools put `language_model` before `model`, and some after it."""
     return re.sub(r"^(model\.|language_model\.)+", "", name)
 
 
-def _differences(ours: dict[str, Any], theirs: dict[str, Any]) -> list[tuple[str, Any, Any]]:
-    found = []
-    for key in ours.keys() & theirs.keys() - {"quantization_config", "auto_map", "architectures"}:
-        if isinstance(ours[key], dict) and isinstance(theirs[key], dict):
-            found += _differences(ours[key], theirs[key])
-        elif (
-            not _same(ours[key], theirs[key])
-            and None not in (ours[key], theirs[key])
-            and not _INCIDENTAL.fullmatch(key)
-        ):
-            found.append((key, ours[key], theirs[key]))
-    return found
-
-
-def _same(first: Any, second: Any) -> bool:
-    """As JSON values, among which NaN equals NaN."""
-    if isinstance(first, list) and isinstance(second, list):
-        return len(first) == len(second) and all(map(_same, first, second))
-    if isinstance(first, dict) and isinstance(second, dict):
-        return first.keys() == second.keys() and all(_same(first[key], second[key]) for key in first)
-    if isinstance(first, float) and isinstance(second, float) and math.isnan(first):
-        return math.isnan(second)
-    return bool(first == second)
+def _read_flat(folder: Path, tensor: TensorInfo, start: int) -> Tensor:
+    size = math.prod(tensor.shape)
+    flat = tensor._replace(shape=(size,))
+    return read_stack(folder, [rows_of(flat, start, min(start + _VALUES_PER_READ, size))])

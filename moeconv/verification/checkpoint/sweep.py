@@ -3,7 +3,7 @@
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -12,131 +12,171 @@ from torch import Tensor
 from moeconv.errors import GateError
 from moeconv.models.budget import Budget
 from moeconv.models.dialects.stored import StoredWeight
+from moeconv.models.experts import ExpertWeights
 from moeconv.models.families.structure import MlpSpec
-from moeconv.models.matrices import load_matrices, load_scalars
+from moeconv.models.matrices import load_matrices
 from moeconv.models.model import Model
-from moeconv.models.stored_mlp import StoredMlp
-from moeconv.numerics.tensor import dequantize
+from moeconv.numerics.tensor import Matrices, dequantize
 from moeconv.progress import Progress
-from moeconv.storage.tensors import CPU, is_finite, span_of
+from moeconv.storage.tensors import is_finite, span_of
 from moeconv.storage.transfer import read_chunks
 from moeconv.verification.checkpoint.diagnosis import check_agreement
 from moeconv.verification.checkpoint.findings import Findings
-from moeconv.verification.checkpoint.siblings import check_input_scales, check_sizes, discount_outliers
-from moeconv.verification.checkpoint.source import Pairing
+from moeconv.verification.checkpoint.input_scales import check_input_scales, check_linear_input_scale
+from moeconv.verification.checkpoint.siblings import MlpSizes, check_expert_sizes
+from moeconv.verification.checkpoint.source import SourceComparison, SourceMlp
 from moeconv.verification.checkpoint.values import NamedMatrices, check_shared_scale, check_values
 from moeconv.verification.checks.kernel_check import KernelCheck
 
-# With these, a kernel's output would say nothing new.
-_UNRUNNABLE = ("not-finite", "scale-invalid", "global-scales-differ", "global-scale-inverted", "kernel-mismatch")
+# After one of these findings, a kernel's output would say nothing new.
+_ENDS_THE_KERNEL_CHECK = (
+    "not-finite",
+    "scale-invalid",
+    "global-scales-differ",
+    "global-scale-inverted",
+    "kernel-mismatch",
+)
 
 
 @dataclass(frozen=True)
-class Sweep:
-    model: Model
-    findings: Findings
-    device: torch.device
-    gate: KernelCheck
-    budget: Budget
-    pairing: Pairing | None = None
-    _rms: dict[str, dict[str, dict[int, Tensor]]] = field(
-        default_factory=lambda: defaultdict(lambda: defaultdict(dict))
-    )
-    _computing: threading.Lock = field(default_factory=threading.Lock)
+class _Batch:
+    """The weights that one thread reads and checks together."""
+
+    check: Callable[[], None]
+    nbytes: int
 
     def run(self, progress: Progress) -> None:
-        steps = list(self._steps())
-        progress.start(sum(size for _, size in steps))
+        self.check()
+        progress.advance(self.nbytes)
 
-        def do(step: Callable[[], None], size: int) -> None:
-            step()
-            progress.advance(size)
 
-        self.budget.in_threads(partial(do, *step) for step in steps)
-        sizes = {}
-        for layer in self.model.layers:
+class Sweep:
+    """One pass over a checkpoint's values, which adds what is wrong with them to `findings`.
+
+    Several threads read at once, but only one computes at a time, because the budget allows for one set of
+    temporaries. With a `comparison`, every weight is also compared with the source's.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        findings: Findings,
+        device: torch.device,
+        kernel_check: KernelCheck,
+        budget: Budget,
+        comparison: SourceComparison | None = None,
+    ) -> None:
+        self._model = model
+        self._findings = findings
+        self._device = device
+        self._kernel_check = kernel_check
+        self._budget = budget
+        self._comparison = comparison
+        self._promises_powers_of_two = model.quantization is not None and model.quantization.power_of_two
+        self._computing = threading.Lock()
+        # By module and projection, and then by a group's first expert: each expert's root mean square.
+        self._group_rms: dict[tuple[str, str], dict[int, Tensor]] = defaultdict(dict)
+
+    def run(self, progress: Progress) -> None:
+        batches = list(self._batches())
+        progress.start(sum(batch.nbytes for batch in batches))
+        self._budget.in_threads(partial(batch.run, progress) for batch in batches)
+
+        sizes = []
+        for layer in self._model.layers:
             for mlp in layer.mlps:
-                check_input_scales(self.model, layer, mlp, self.findings)
-                by_projection = self._rms[mlp.module].items()
-                sizes[mlp.module] = (
-                    mlp,
-                    {name: torch.cat([parts[at] for at in sorted(parts)]) for name, parts in by_projection},
-                )
-        discount_outliers(sizes, self.model)
-        check_sizes(sizes, self.findings)
+                check_input_scales(self._model, layer, mlp, self._findings)
+                sizes.append(self._measured_sizes(mlp))
+        check_expert_sizes(sizes, self._model, self._findings)
 
-    @property
-    def _power_of_two(self) -> bool:
-        return bool(self.model.quantization and self.model.quantization.config.get("scale_fmt") == "ue8m0")
-
-    def _steps(self) -> Iterator[tuple[Callable[[], None], int]]:
-        rest = dict(self.model.weights)
-        for layer in self.model.layers:
+    def _batches(self) -> Iterator[_Batch]:
+        remaining = dict(self._model.weights)
+        for layer in self._model.layers:
             for mlp in layer.mlps:
-                size = sum(rest.pop(name).nbytes for name in mlp.all_weights())
-                source = self.pairing.source_mlp(layer, mlp) if self.pairing else None
-                for chosen in self.budget.groups(mlp):
-                    yield partial(self._experts, mlp, source, chosen), size * len(chosen) // mlp.count
-            for fused in layer.attention:
-                weights = [rest.pop(name) for name in fused]
-                yield partial(self._weights, weights), sum(weight.nbytes for weight in weights)
-        for weight in rest.values():
-            yield partial(self._weights, [weight]), weight.nbytes
+                mlp_bytes = sum(remaining.pop(name).nbytes for name in mlp.all_weights())
+                source_mlp = self._comparison.source_mlp(layer, mlp) if self._comparison else None
+                for expert_range in self._budget.groups(mlp):
+                    check = partial(self._check_experts, mlp, source_mlp, expert_range)
+                    yield _Batch(check, mlp_bytes * len(expert_range) // mlp.count)
+            for fused_names in layer.attention:
+                weights = [remaining.pop(name) for name in fused_names]
+                yield _Batch(partial(self._check_fused_weights, weights), sum(weight.nbytes for weight in weights))
+        for weight in remaining.values():
+            yield _Batch(partial(self._check_fused_weights, [weight]), weight.nbytes)
 
-    def _experts(self, mlp: MlpSpec, source: StoredMlp | None, chosen: range) -> None:
-        experts = self.model.stored(mlp).load(self.model.folder, chosen, self.device)
-        folder = self.pairing.source.folder if self.pairing else self.model.folder
-        original = source.load(folder, chosen, self.device) if source else None
-        stacks = {name: NamedMatrices(stack, mlp.modules(name, chosen)) for name, stack in experts.projections.items()}
+    def _measured_sizes(self, mlp: MlpSpec) -> MlpSizes:
+        rms = {}
+        for projection in mlp.projections:
+            groups = self._group_rms[mlp.module, projection]
+            rms[projection] = torch.cat([groups[first_expert] for first_expert in sorted(groups)])
+        return MlpSizes(mlp, rms)
 
-        def siblings(projection: str) -> Iterator[Tensor]:
-            for at in range(mlp.count if source else 0):
-                assert source is not None
-                yield dequantize(source.load(folder, range(at, at + 1), self.device).projections[projection])
+    def _check_experts(self, mlp: MlpSpec, source_mlp: SourceMlp | None, expert_range: range) -> None:
+        experts = self._model.stored(mlp).load(self._model.folder, expert_range, self._device)
+        stacks = {
+            projection: NamedMatrices(matrices, mlp.modules(projection, expert_range))
+            for projection, matrices in experts.projections.items()
+        }
+        source_experts = source_mlp.load(expert_range, self._device) if source_mlp else None
 
         with self._computing:
-            for name, stack in stacks.items():
-                self._rms[mlp.module][name][chosen.start] = check_values(stack, self._power_of_two, self.findings)
-            check_shared_scale({name: stack for name, stack in stacks.items() if name != "down"}, self.findings)
-            if original and self.pairing:
-                values = self.pairing.as_quantized(mlp, chosen, original.map(dequantize))
-                looked = self.findings.has("weights-differ")  # searching a layer for each group would take too long
-                check_agreement(stacks, values.projections, self.findings, (lambda _: iter(())) if looked else siblings)
-            if mlp.role == "routed" and not self.findings.has(*_UNRUNNABLE):
-                try:
-                    if checked := self.gate.check(experts, mlp.module, chosen.start):
-                        self.gate.count(checked[0], experts.count, checked[1])
-                except GateError as error:
-                    self.findings.add("kernel-mismatch", mlp.module, str(error))
+            for projection, stack in stacks.items():
+                rms = check_values(stack, self._promises_powers_of_two, self._findings)
+                self._group_rms[mlp.module, projection][expert_range.start] = rms
+            gate_and_up = [stack for projection, stack in stacks.items() if projection != "down"]
+            check_shared_scale(gate_and_up, self._findings)
+            if source_mlp and source_experts:
+                expected = source_mlp.expected_values(source_experts, expert_range)
+                # Only the first mismatch is looked for among the layer's other experts, which takes long.
+                siblings = None if self._findings.has("weights-differ") else source_mlp.matrices
+                check_agreement(stacks, expected.projections, self._findings, siblings)
+            if mlp.role == "routed" and not self._findings.has(*_ENDS_THE_KERNEL_CHECK):
+                self._check_on_kernel(experts, mlp, expert_range)
 
-    def _weights(self, fused: list[StoredWeight]) -> None:
-        folder, stacks, originals = self.model.folder, {}, {}
-        for weight in fused:
-            theirs = self.pairing.weight(weight) if self.pairing else None
-            if not weight.scheme and not (theirs and theirs.scheme):
-                tensor = weight.parts["values"]
-                if not all(is_finite(chunk, tensor.dtype) for chunk in read_chunks(folder, span_of(tensor))):
-                    self.findings.add("not-finite", tensor.name, "It holds a NaN or an infinity.")
-                if self.pairing and theirs:
-                    self.pairing.check_untouched(tensor, theirs.parts["values"])
+    def _check_on_kernel(self, experts: ExpertWeights[Matrices], mlp: MlpSpec, expert_range: range) -> None:
+        try:
+            checked = self._kernel_check.check(experts, mlp.module, expert_range.start)
+        except GateError as error:
+            self._findings.add("kernel-mismatch", mlp.module, str(error))
+            return
+        if checked:
+            kernel_id, worst_error = checked
+            self._kernel_check.count(kernel_id, experts.count, worst_error)
+
+    def _check_fused_weights(self, weights: list[StoredWeight]) -> None:
+        """Checks weights outside the MLPs: a single one, or those that the engines fuse, such as q, k and v."""
+        stacks: dict[str, NamedMatrices] = {}
+        sources: dict[str, Tensor] = {}
+        for weight in weights:
+            source_weight = self._comparison.source_weight(weight) if self._comparison else None
+            source_is_quantized = source_weight is not None and source_weight.scheme is not None
+            if weight.scheme is None and not source_is_quantized:
+                self._check_unquantized(weight, source_weight)
                 continue
-            rows = range(weight.shape[0]) if len(weight.shape) == 3 else None
-            stack = NamedMatrices(
-                load_matrices(folder, [weight], self.device, rows), [weight.module] * len(rows or [0])
-            )
-            stacks[weight.name] = stack
-            scale = load_scalars(folder, [weight], "input_scale", CPU)
-            if scale is not None and not ((scale > 0) & scale.isfinite()).all():
-                self.findings.add(
-                    "input-scale-invalid", weight.parts["input_scale"].name, "It is zero, negative or not finite."
-                )
+
+            matrices = self._load(self._model, weight)
+            stacks[weight.name] = NamedMatrices(matrices, [weight.module] * matrices.shape[0])
+            check_linear_input_scale(self._model, weight, self._findings)
             with self._computing:
-                check_values(stack, self._power_of_two, self.findings)
-                if self.pairing and theirs:
-                    stored = load_matrices(self.pairing.source.folder, [theirs], self.device, rows)
-                    originals[weight.name] = dequantize(stored)
+                check_values(stacks[weight.name], self._promises_powers_of_two, self._findings)
+                if self._comparison and source_weight:
+                    sources[weight.name] = dequantize(self._load(self._comparison.source, source_weight))
+
         if stacks:
             with self._computing:
-                check_shared_scale(stacks, self.findings)
-                paired = {name: stacks[name] for name in originals}
-                check_agreement(paired, originals, self.findings, lambda _: iter(()))
+                check_shared_scale(list(stacks.values()), self._findings)
+                check_agreement({name: stacks[name] for name in sources}, sources, self._findings)
+
+    def _check_unquantized(self, weight: StoredWeight, source_weight: StoredWeight | None) -> None:
+        """Streams the tensor's bytes, because the embeddings can be larger than the budget."""
+        tensor = weight.parts["values"]
+        chunks = read_chunks(self._model.folder, span_of(tensor))
+        if not all(is_finite(chunk, tensor.dtype) for chunk in chunks):
+            self._findings.add("not-finite", tensor.name, "It holds a NaN or an infinity.")
+        if self._comparison and source_weight:
+            self._comparison.check_unchanged(tensor, source_weight.parts["values"])
+
+    def _load(self, model: Model, weight: StoredWeight) -> Matrices:
+        """A 2-D weight as a stack of one matrix, or all the matrices of a 3-D weight."""
+        matrix_range = range(weight.shape[0]) if len(weight.shape) == 3 else None
+        return load_matrices(model.folder, [weight], self._device, matrix_range)

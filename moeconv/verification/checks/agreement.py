@@ -1,73 +1,109 @@
-"""Whether decoded weights agree with their source, however they were rounded."""
+"""Decides whether decoded weights agree with their source, by limits that admit any tool's rounding."""
 
 import math
 
 import torch
 from torch import Tensor
 
-from moeconv.numerics.tensor import Matrices, QuantizedTensor, byte_values, look_up, piece_size, some_matrices
-from moeconv.verification.checks.runs import MOST_ERROR, Runs, block_sums, spread_scales
+from moeconv.numerics.tensor import Matrices, QuantizedTensor, piece_size, some_matrices
+from moeconv.verification.checks.runs import MOST_ERROR, Runs, block_sums, has_tiles, scales_by_run, true_indices
 
-_MOST_DRIFT = {4: 0.1, 8: 0.04, 16: 0.01}  # of a matrix's overall scale, by a code's bits
-_LEAST_BLOCK_BOUND = 0.2  # leaves room for methods that clip
-_NOISE_MULTIPLE = 16.0  # of a block's expected squared error
-_DOMINANT = 64.0  # times the mean energy: a run that holds an outlier
+# By the bits of a code: how far the overall scale of a matrix may be off.
+_MOST_DRIFT = {4: 0.1, 8: 0.04, 16: 0.01}
+_LEAST_RUN_BOUND = 0.2  # This leaves room for methods that clip.
+_MOST_NOISE_SHARE = 0.09  # A row's usual squared error counts only up to this share of its energy.
+_MOST_COLUMN_NOISE = 4.0  # A column's noise counts only up to this multiple of the rows' usual noise.
+_NOISE_MULTIPLE = 16.0  # A run may have this multiple of the squared error that is usual in its row and column.
+_OUTLIER_ENERGY = 64.0  # A run with this multiple of the mean energy holds an outlier.
 
 
 def disagreeing(matrices: Matrices, source: Tensor) -> Tensor:
-    """Per matrix: whether it, or any one block of it, is further from the source than rounding explains."""
-    step, verdicts = piece_size(matrices), []
-    for start in range(0, len(source), step):
-        piece = slice(start, start + step)
+    """For each matrix, whether it or any one block of it is further from the source than rounding explains.
+
+    Both arguments are `[matrices, out, in]`. The result is a boolean vector on the CPU.
+    """
+    matrices_at_once = piece_size(matrices)
+    verdicts = []
+    for start in range(0, len(source), matrices_at_once):
+        piece = slice(start, start + matrices_at_once)
         verdicts.append(_disagreeing(some_matrices(matrices, piece), source[piece]))
     return torch.cat(verdicts).cpu()
 
 
 def _disagreeing(matrices: Matrices, source: Tensor) -> Tensor:
     runs = Runs.of(matrices, source)
-    bound, (height, width) = MOST_ERROR[runs.bits], source.shape[1:]
+    regions = _Regions(matrices, runs)
+    run_bound = MOST_ERROR[runs.bits]
     if isinstance(matrices, QuantizedTensor):
-        bound = max(matrices.format.error_bound, _LEAST_BLOCK_BOUND)
-        if matrices.coding.scale_type == "f32" and matrices.coding.block[1]:
-            height, width = matrices.coding.block
+        run_bound = max(matrices.format.error_bound, _LEAST_RUN_BOUND)
 
-    def totals(by_run: Tensor) -> Tensor:
-        """Over each tile that has a float scale of its own, or else over each matrix."""
-        return block_sums(by_run, height, math.ceil(width / runs.length))
-
-    underflow = totals(runs.underflow) + 1e-18
-    too_far = totals(runs.error) > MOST_ERROR[runs.bits] ** 2 * totals(runs.energy) + underflow
-    wrong = _has_wrong_run(runs, bound) | runs.flushed() | too_far.flatten(1).any(1)
-
-    def drifts(drift: Tensor, energy: Tensor) -> Tensor:
-        return (totals(drift).abs() > _MOST_DRIFT[runs.bits] * totals(energy) + underflow).flatten(1).any(1)
-
-    # Rounding errors cancel only among many unlike weights. One outlier's error, or one value's, is no wrong scale.
-    dominant = runs.energy > _DOMINANT * runs.energy.mean((1, 2), keepdim=True)
-    bulk_drifts = drifts(runs.drift.masked_fill(dominant, 0), runs.energy.masked_fill(dominant, 0))
-    for index in (drifts(runs.drift, runs.energy) & bulk_drifts & ~wrong).nonzero().flatten().tolist():
-        one = slice(index, index + 1)
-        wrong[index] = not _holds_nearest_codes(some_matrices(matrices, one), source[one])
+    wrong = _has_wrong_run(runs, run_bound) | runs.flushed() | regions.too_far()
+    for index in true_indices(regions.mis_scaled() & ~wrong):
+        # Plain rounding can drift too, as when all the weights are equal and so round the same way.
+        matrix = slice(index, index + 1)
+        wrong[index] = not _holds_nearest_codes(some_matrices(matrices, matrix), source[matrix])
     return wrong
 
 
+class _Regions:
+    """The tests of whole regions: each tile that has a scale of its own, or else each matrix.
+
+    A test returns, for each matrix, whether any of its regions fails.
+    """
+
+    def __init__(self, matrices: Matrices, runs: Runs) -> None:
+        _, height, width = matrices.shape
+        if isinstance(matrices, QuantizedTensor) and has_tiles(matrices.coding):
+            height, width = matrices.coding.block
+        self._runs = runs
+        self._height = height
+        self._runs_across = math.ceil(width / runs.length)
+        self._underflow = self._totals(runs.underflow) + 1e-18
+
+    def too_far(self) -> Tensor:
+        runs = self._runs
+        allowed = MOST_ERROR[runs.bits] ** 2 * self._totals(runs.energy) + self._underflow
+        return (self._totals(runs.error) > allowed).flatten(1).any(1)
+
+    def mis_scaled(self) -> Tensor:
+        """One outlier's rounding error looks like a wrong scale, so the drift must show without the outliers too."""
+        runs = self._runs
+        outliers = runs.energy > _OUTLIER_ENERGY * runs.energy.mean((1, 2), keepdim=True)
+        rest_drifts = self._drifts(runs.drift.masked_fill(outliers, 0), runs.energy.masked_fill(outliers, 0))
+        return self._drifts(runs.drift, runs.energy) & rest_drifts
+
+    def _drifts(self, drift: Tensor, energy: Tensor) -> Tensor:
+        allowed = _MOST_DRIFT[self._runs.bits] * self._totals(energy) + self._underflow
+        return (self._totals(drift).abs() > allowed).flatten(1).any(1)
+
+    def _totals(self, by_run: Tensor) -> Tensor:
+        return block_sums(by_run, self._height, self._runs_across)
+
+
 def _has_wrong_run(runs: Runs, bound: float) -> Tensor:
-    # Rounding noise varies by row with the weights' size, and by column with error feedback.
-    by_row = torch.minimum(runs.error.median(2, keepdim=True).values, runs.energy.mean(2, keepdim=True) * 0.09)
-    by_column = (runs.error / by_row).nanmedian(1, keepdim=True).values.nan_to_num(1.0).clamp(1, 4)
-    allowed = torch.maximum(bound**2 * runs.energy + runs.underflow, _NOISE_MULTIPLE * by_row * by_column)
-    # An outlier's own error may be fed into its row.
-    allowed = allowed.clamp(min=(bound / 2 * runs.row_peaks).square()).clamp(min=runs.negligible)
-    return ~((runs.error <= allowed) & runs.error.isfinite()).flatten(1).all(1)
+    """For each matrix, whether a run exceeds the relative error `bound` and also stands out from the noise."""
+    # Rounding noise varies by row with the size of the weights, and by column with GPTQ's updates.
+    row_medians = runs.error.median(2, keepdim=True).values
+    row_noise = torch.minimum(row_medians, runs.energy.mean(2, keepdim=True) * _MOST_NOISE_SHARE)
+    column_medians = (runs.error / row_noise).nanmedian(1, keepdim=True).values
+    column_noise = column_medians.nan_to_num(1.0).clamp(1, _MOST_COLUMN_NOISE)
+
+    allowed = torch.maximum(bound**2 * runs.energy + runs.underflow, _NOISE_MULTIPLE * row_noise * column_noise)
+    # GPTQ may move an outlier's own error into the rest of its row.
+    allowed = allowed.clamp(min=(bound / 2 * runs.row_peaks).square())
+    allowed = allowed.clamp(min=runs.negligible)
+    is_valid = (runs.error <= allowed) & runs.error.isfinite()
+    return ~is_valid.flatten(1).all(1)
 
 
 def _holds_nearest_codes(matrix: Matrices, source: Tensor) -> bool:
     """Whether this is plain rounding: under the stored scales, no code lies nearer to any weight than its own."""
     if not isinstance(matrix, QuantizedTensor):
         return False
-    wanted = source.double() / spread_scales(matrix, 1)
-    grid = byte_values(matrix.coding.element_type, matrix.device).nan_to_num(0.0).unique().double()
-    nearest = grid[torch.bucketize(wanted.contiguous(), (grid[1:] + grid[:-1]) / 2)]
-    stored = look_up(matrix.coding.element_type, matrix.codes)
-    slack = 1e-5 * wanted.abs()  # an encoder divides in float32, so a near tie may fall either way
-    return bool(((stored - wanted).abs() <= (nearest - wanted).abs() + slack).all())
+    element = matrix.coding.element
+    exact = source.double() / scales_by_run(matrix, 1)
+    grid = element.byte_values(matrix.device).nan_to_num(0.0).unique().double()
+    midpoints = (grid[1:] + grid[:-1]) / 2
+    nearest = grid[torch.bucketize(exact.contiguous(), midpoints)]
+    slack = 1e-5 * exact.abs()  # An encoder divides in float32, so a near tie may fall either way.
+    return bool(((element.decode(matrix.codes) - exact).abs() <= (nearest - exact).abs() + slack).all())

@@ -1,43 +1,56 @@
-"""Explains a matrix that an outlier has flushed to zero through a scale which they share."""
+"""Explains a matrix that has been flushed to zero, because it shares a scale with an outlier."""
 
 from collections.abc import Mapping
 
 from torch import Tensor
 
-from moeconv.numerics.formats import target_formats
+from moeconv.numerics.formats import Coding, target_formats
 from moeconv.numerics.tensor import Matrices, QuantizedTensor
 from moeconv.verification.checks.runs import Runs
 
-_LEAST_OUTLIER = 1000.0  # times the median weight. Without one, a wrong scale is the cause.
+# An outlier is at least this many times the median weight. Without one, the cause is a wrong scale.
+_LEAST_OUTLIER_RATIO = 1000.0
 
 
-def sharing_a_scale(stacks: Mapping[str, Matrices], name: str, index: int) -> list[str]:
-    """The keys of the stacks whose matrix `index` has the same global scale as that of `name`, which comes first."""
+def sharing_a_scale(stacks: Mapping[str, Matrices], key: str, index: int) -> list[str]:
+    """`key`, and then the keys of the other stacks whose matrix at `index` has the same global scale."""
     scales = {
-        key: float(stack.global_scale[index])
-        for key, stack in stacks.items()
+        other: float(stack.global_scale[index])
+        for other, stack in stacks.items()
         if isinstance(stack, QuantizedTensor) and stack.global_scale is not None
     }
-    return [name, *(key for key, scale in scales.items() if key != name and scale == scales.get(name))]
+    return [key, *(other for other, scale in scales.items() if other != key and scale == scales.get(key))]
 
 
 def explain_flush(matrix: QuantizedTensor, source: Tensor, sharing: Mapping[str, Tensor]) -> str | None:
-    """The outlier and the remedy, or None if the matrix is not flushed.
+    """Names the outlier and the remedy, or returns None if no outlier has flushed the matrix.
 
     `matrix` and `source` are `[1, out, in]`. `sharing` holds, by name, each source matrix `[out, in]` under the same
     scale, this one included.
     """
+    if _has_local_scales(matrix.coding):
+        return None
     runs = Runs.of(matrix, source)
-    if matrix.coding.scale_type == "e8m0" or not runs.flushed():
+    if not runs.flushed():
         return None
-    owner = max(sharing, key=lambda name: float(sharing[name].abs().max()))
-    if sharing[owner].abs().max() < _LEAST_OUTLIER * source.abs().median():
+    holder_name = max(sharing, key=lambda name: float(sharing[name].abs().max()))
+    holder = sharing[holder_name]
+    if holder.abs().max() < _LEAST_OUTLIER_RATIO * source.abs().median():
         return None
-    row, column = divmod(int(sharing[owner].abs().argmax()), sharing[owner].shape[1])
-    local = " or ".join(name for name, fmt in target_formats().items() if fmt.coding.scale_type == "e8m0")
+
+    row, column = divmod(int(holder.abs().argmax()), holder.shape[1])
+    local_formats = " or ".join(name for name, fmt in target_formats().items() if _has_local_scales(fmt.coding))
     return (
-        f"{owner} holds an outlier of {float(sharing[owner][row, column]):.3g} at [{row}, {column}], and under the "
+        f"{holder_name} holds an outlier of {float(holder[row, column]):.3g} at [{row}, {column}], and under the "
         f"scale that it sets, {float(runs.lost_share()):.0%} of this matrix rounds to zero or nearly. Correct that "
-        f"weight if it is damage. Otherwise choose {local}, whose scales are local, or keep this module in bf16 "
-        "with a recipe's [[overrides]]."
+        f"weight if it is damage. Otherwise choose {local_formats}, whose scales are local, or keep this module in "
+        "bf16 with a recipe's [[overrides]]."
     )
+
+
+def _has_local_scales(coding: Coding) -> bool:
+    """Whether every scale covers only a part of one row, so that an outlier can harm nothing beyond its block."""
+    if coding.global_scale or not coding.block:
+        return False
+    height, width = coding.block
+    return height == 1 and width > 0

@@ -1,5 +1,9 @@
-"""Errors run by run along each row, and how much of them a format's limited range explains."""
+"""Measures errors run by run, and how much of them a format's limited range explains.
 
+A run is a short stretch of one row: a block of the format, or 32 weights where its blocks are larger than that.
+"""
+
+import math
 from dataclasses import dataclass
 
 import torch
@@ -7,71 +11,104 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from moeconv.numerics.deviation import run_length
+from moeconv.numerics.formats import Coding
 from moeconv.numerics.tensor import Matrices, QuantizedTensor, dequantize
 
 # Trained weights lie between 0.002 and 0.1. Weight decay leaves unused ones far below this, and those may be lost.
 LIVE_RMS = 1e-4
-# By a code's bits: the most relative error of a whole matrix.
-# Error feedback, as in GPTQ, moves weights two or three times as far as plain rounding does.
+# The largest relative error that a whole matrix may have, by the bits of a code. GPTQ's updates move weights two or
+# three times as far as plain rounding does.
 MOST_ERROR = {4: 0.45, 8: 0.2, 16: 0.01}
+
+_UNQUANTIZED_RUN_LENGTH = 32
+_UNQUANTIZED_BITS = 16
 _LEAST_NORMAL_E4M3 = 2.0**-6
-_LARGEST_FLOAT32_SQUARED = 1e15  # beyond this, a matrix's sum of squares needs float64
+_LARGEST_IN_FLOAT32 = 1e15  # With a larger weight, a matrix's sum of squares needs float64.
+_NEGLIGIBLE_BESIDE_PEAK = 1e-3
 
 
 @dataclass(frozen=True)
 class Runs:
-    """Sums over each run of weights, as `[E, rows, runs]`."""
+    """Sums over each run of weights. Unless it is noted, a tensor is `[matrices, rows, runs]`."""
 
-    length: int
-    bits: int  # of a code
-    error: Tensor  # squared
-    energy: Tensor  # the source's squares
-    drift: Tensor  # the error times the source
-    underflow: Tensor  # the squared error that comes of rounding weights which are too small for their scale
-    row_peaks: Tensor  # [E, rows, 1]: the source's largest magnitudes
+    length: int  # The number of weights in a run.
+    bits: int  # The size of a code.
+    error: Tensor  # The squared error.
+    energy: Tensor  # The squared source.
+    drift: Tensor  # The error times the source. It adds up under a wrong scale, and cancels under rounding.
+    underflow: Tensor  # The squared error that is to be expected where weights are too small for their scale.
+    row_peaks: Tensor  # The source's largest magnitude in each row, as `[matrices, rows, 1]`.
 
     @classmethod
     def of(cls, matrices: Matrices, source: Tensor) -> "Runs":
+        """Compares a stack `[matrices, out, in]` with its source of the same shape."""
         source = source.float()
         row_peaks = source.abs().amax(2, keepdim=True)
-        if row_peaks.max() > _LARGEST_FLOAT32_SQUARED:
-            source, row_peaks = source.double(), row_peaks.double()
-        difference = dequantize(matrices).float() - source
+        if row_peaks.max() > _LARGEST_IN_FLOAT32:
+            source = source.double()
+            row_peaks = row_peaks.double()
+
         if isinstance(matrices, QuantizedTensor):
-            length, bits = run_length(matrices.coding), matrices.coding.element.bits
-            underflow = length * _half_steps(matrices, length).to(source.dtype).square()
+            length = run_length(matrices.coding)
+            bits = matrices.coding.element.bits
+            underflow = length * _underflow_error(matrices, length).to(source.dtype).square()
         else:
-            length, bits, underflow = 32, 16, source.new_zeros(1, 1, 1)
-        error, energy, drift = (
-            block_sums(terms, 1, length) for terms in (difference.square(), source.square(), difference * source)
+            length = _UNQUANTIZED_RUN_LENGTH
+            bits = _UNQUANTIZED_BITS
+            underflow = source.new_zeros(1, 1, 1)
+
+        difference = dequantize(matrices).float() - source
+        error = block_sums(difference.square(), 1, length)
+        return cls(
+            length=length,
+            bits=bits,
+            error=error,
+            energy=block_sums(source.square(), 1, length),
+            drift=block_sums(difference * source, 1, length),
+            underflow=underflow.expand_as(error),
+            row_peaks=row_peaks,
         )
-        return cls(length, bits, error, energy, drift, underflow.expand_as(error), row_peaks)
 
     @property
     def negligible(self) -> Tensor:
-        """The squared error that a run may have, whatever its own size: it underflows, or the matrix dwarfs it."""
-        return self.underflow + (1e-3 * self.row_peaks.amax(1, keepdim=True)).square() + 1e-22
+        """The squared error that a run may have whatever its size, because it underflows or the matrix dwarfs it."""
+        matrix_peaks = self.row_peaks.amax(1, keepdim=True)
+        return self.underflow + (_NEGLIGIBLE_BESIDE_PEAK * matrix_peaks).square() + 1e-22
 
     def lost_share(self) -> Tensor:
-        """Per matrix: of the runs that are not dead, the share whose error is ruinous to them and yet `negligible`."""
+        """For each matrix, the share of its live runs that are ruined by an error which counts as `negligible`."""
         live = self.energy >= self.length * LIVE_RMS**2
-        ruinous = MOST_ERROR[self.bits] ** 2 * self.energy
-        lost = live & (self.error > ruinous) & (self.error <= ruinous + self.negligible)
+        ruinous_error = MOST_ERROR[self.bits] ** 2 * self.energy
+        lost = live & (self.error > ruinous_error) & (self.error <= ruinous_error + self.negligible)
         return lost.sum((1, 2)) / live.sum((1, 2)).clamp(min=1)
 
     def flushed(self) -> Tensor:
-        """Per matrix: whether most of it is lost beside an outlier."""
+        """For each matrix, whether most of it has rounded to zero under the scale that an outlier set."""
         return self.lost_share() > 0.5
 
 
+def has_tiles(coding: Coding) -> bool:
+    """Whether a block spans several rows, as in the 128 x 128 tiles of fp8-block."""
+    return bool(coding.block) and coding.block[0] > 1
+
+
+def true_indices(mask: Tensor) -> list[int]:
+    """The places at which a 1-D mask is true."""
+    return mask.nonzero().flatten().tolist()
+
+
 def block_sums(values: Tensor, height: int, width: int) -> Tensor:
-    if values.shape[1] % height or values.shape[2] % width:
-        values = pad(values, (0, -values.shape[2] % width, 0, -values.shape[1] % height))
+    """Sums `[matrices, rows, columns]` over blocks of this size. The blocks at the edges may be partial."""
+    _, rows, columns = values.shape
+    if rows % height or columns % width:
+        padded_rows = math.ceil(rows / height) * height
+        padded_columns = math.ceil(columns / width) * width
+        values = pad(values, (0, padded_columns - columns, 0, padded_rows - rows))
     return values.unflatten(2, (-1, width)).sum(3).unflatten(1, (-1, height)).sum(2)
 
 
-def spread_scales(matrices: QuantizedTensor, length: int) -> Tensor:
-    """The whole scale over each `length` weights of each row."""
+def scales_by_run(matrices: QuantizedTensor, length: int) -> Tensor:
+    """The block scale times the global scale for each run of `length` weights, as `[matrices, rows, runs]`."""
     _, rows, columns = matrices.shape
     height, width = matrices.coding.block_of(rows, columns)
     row_blocks = torch.arange(rows, device=matrices.device) // height
@@ -79,13 +116,14 @@ def spread_scales(matrices: QuantizedTensor, length: int) -> Tensor:
     return matrices.multipliers()[:, row_blocks][:, :, column_blocks]
 
 
-def _half_steps(matrices: QuantizedTensor, length: int) -> Tensor:
-    """For each run, half of the smallest magnitude that it can hold."""
+def _underflow_error(matrices: QuantizedTensor, length: int) -> Tensor:
+    """For each run, the magnitude below which a weight may round to zero with no mistake behind it."""
     element = matrices.coding.element
-    half_step = 2.0 ** (element.min_exponent - element.mantissa_bits - 1)
+    half_step = element.smallest / 2
     if element.bits == 8:
-        return half_step * spread_scales(matrices, length)
-    # At 4 bits, half a step of the run's own scale is ordinary rounding. Only the end of the scales' range is not.
+        return half_step * scales_by_run(matrices, length)
+    # At 4 bits, half a step of the run's own scale is ordinary rounding, which the format's bound covers. What is left
+    # is a run whose scale cannot get small enough, because it is at the end of its range under the global scale.
     if matrices.global_scale is None:
         return torch.zeros(1, 1, 1, device=matrices.device)
     return half_step * _LEAST_NORMAL_E4M3 * matrices.global_scale.view(-1, 1, 1)

@@ -1,4 +1,4 @@
-"""Compares every decoded weight with its source."""
+"""The weight check, which compares every quantized weight with its source before it is written."""
 
 from collections.abc import Callable, Mapping
 from typing import cast
@@ -12,36 +12,42 @@ from moeconv.numerics.deviation import Deviation, run_length
 from moeconv.numerics.tensor import Matrices, QuantizedTensor
 from moeconv.verification.checks.agreement import disagreeing
 from moeconv.verification.checks.outliers import explain_flush, sharing_a_scale
-from moeconv.verification.checks.runs import LIVE_RMS, MOST_ERROR, Runs
+from moeconv.verification.checks.runs import LIVE_RMS, MOST_ERROR, Runs, true_indices
 
-# Beside a matrix's largest weight, anything this small may round to zero: E4M3's range ends there.
-_NEGLIGIBLE = 1e-5
-_SMALLEST = 1e-12  # float32 block scales stop at 2^-33
+# A weight below this share of the largest one may round to zero, because E4M3's range ends there.
+_NEGLIGIBLE_SHARE = 1e-5
+# A weight below this may round to zero in any matrix, because float32 block scales stop at 2^-33.
+_NEGLIGIBLE_WEIGHT = 1e-12
 # No trained weight comes near this, and the products of larger ones overflow float32.
 _LARGEST_WEIGHT = 1e9
 
-Describe = Callable[[str, int], str]  # from a stack's key and a matrix's index
+# From a stack's key and a matrix's index to the name that an error gives that matrix.
+Describe = Callable[[str, int], str]
 
 
 def require_finite(values: Tensor, name: str) -> None:
-    if not (finite := values.isfinite()).all():
-        first = (~finite).nonzero()[0].tolist()
+    """Raises `Malformed` for a NaN or an infinity in the source's tensor of this name."""
+    finite = values.isfinite()
+    if not finite.all():
+        position = (~finite).nonzero()[0].tolist()
         raise Malformed(
             "not-finite",
             name,
-            f"{name} holds a NaN or infinite weight, at {first}. The source is damaged: download or export it again.",
+            f"{name} holds a NaN or infinite weight, at {position}. "
+            "The source is damaged: download or export it again.",
         )
 
 
 def require_in_range(values: Tensor, name: str) -> None:
-    """Refuses NaN, infinity, and weights so large that computing with them would give one of those."""
+    """Raises `Malformed` for a NaN, an infinity, or a weight so large that computing with it would give one."""
     require_finite(values, name)
-    if (huge := values.float().abs() > _LARGEST_WEIGHT).any():
-        first = huge.nonzero()[0].tolist()
+    too_large = values.float().abs() > _LARGEST_WEIGHT
+    if too_large.any():
+        position = too_large.nonzero()[0].tolist()
         raise Malformed(
             "weights-implausible",
             name,
-            f"{name} holds a weight of {float(values[tuple(first)]):.3g} at {first}, and the limit is "
+            f"{name} holds a weight of {float(values[tuple(position)]):.3g} at {position}, and the limit is "
             f"{_LARGEST_WEIGHT:.0e}. The source is damaged, or its training diverged: download or export it again.",
         )
 
@@ -49,29 +55,38 @@ def require_in_range(values: Tensor, name: str) -> None:
 def check_weights(
     sources: Mapping[str, Tensor], quantized: Mapping[str, QuantizedTensor], backend: Backend, describe: Describe
 ) -> dict[str, Deviation]:
-    """Raises unless every run of weights lies within its format's bound, and no outlier has flushed a matrix."""
-    deviations = {name: backend.measure(sources[name], stack) for name, stack in quantized.items()}
-    # First the source, since one NaN spoils its partner too, through their shared scale.
-    for name, deviation in deviations.items():
-        for index in _indices(~deviation.squared_source.isfinite() | ~(deviation.amax <= _LARGEST_WEIGHT)):
-            require_in_range(sources[name][index], describe(name, index))
+    """Checks that every run of weights lies within its format's bound, and that no outlier has flushed a matrix.
 
-    amax = torch.stack([deviation.amax for deviation in deviations.values()]).amax(0)
-    for name, deviation in deviations.items():
-        fmt = quantized[name].format
+    `sources` and `quantized` hold stacks `[matrices, out, in]` that were quantized together, such as gate and up, under
+    the same keys. Returns each stack's measured errors. Raises `Malformed` if the source is at fault, and `GateError`
+    if the quantized weights are.
+    """
+    deviations = {key: backend.measure(sources[key], stack) for key, stack in quantized.items()}
+    # All sources are looked at first, because a NaN in one stack spoils the others through their shared scale.
+    for key, deviation in deviations.items():
+        in_range = deviation.squared_source.isfinite() & (deviation.amax <= _LARGEST_WEIGHT)
+        for index in true_indices(~in_range):
+            require_in_range(sources[key][index], describe(key, index))
+
+    shared_amax = torch.stack([deviation.amax for deviation in deviations.values()]).amax(0)
+    negligible_weight = (shared_amax * _NEGLIGIBLE_SHARE).clamp(min=_NEGLIGIBLE_WEIGHT)
+    for key, deviation in deviations.items():
+        fmt = quantized[key].format
         length = run_length(fmt.coding)
-        allowance = length * (amax * _NEGLIGIBLE).clamp(min=_SMALLEST).square()
-        sound = (deviation.excess <= allowance) & deviation.squared_error.isfinite()
-        # An outlier widens that allowance. Where it could hide the loss of live weights, look at every run.
+        valid = (deviation.excess <= length * negligible_weight.square()) & deviation.squared_error.isfinite()
+
+        # An outlier makes larger weights negligible. Where that could hide the loss of a live run, look at every run.
         least_loss = (MOST_ERROR[fmt.coding.element.bits] ** 2 - fmt.error_bound**2) * length * LIVE_RMS**2
-        for index in _indices(sound & (deviation.excess > least_loss)):
-            _refuse_flush(sources, quantized, name, index, describe)
-            runs = Runs.of(_matrix(quantized[name], index), sources[name][index, None])
+        for index in true_indices(valid & (deviation.excess > least_loss)):
+            _refuse_if_flushed(sources, quantized, key, index, describe)
+            runs = Runs.of(_one_matrix(quantized[key], index), sources[key][index, None])
             allowed = fmt.error_bound**2 * runs.energy + runs.underflow + least_loss
-            sound[index] = bool((runs.error <= allowed).all()) and not runs.flushed()
-        for index in _indices(~sound):
+            valid[index] = bool((runs.error <= allowed).all()) and not runs.flushed()
+
+        if not valid.all():
+            index = true_indices(~valid)[0]
             raise GateError(
-                f"{describe(name, index)} does not decode to its source: some of its weights are further off than "
+                f"{describe(key, index)} does not decode to its source: some of its weights are further off than "
                 f"{fmt.name}'s bound of {fmt.error_bound}, and its relative error is "
                 f"{deviation.relative_error[index]:.4f}. Nothing was written. Try --backend torch, and report this."
             )
@@ -81,30 +96,33 @@ def check_weights(
 def check_fitted_weights(
     sources: Mapping[str, Tensor], fitted: Mapping[str, Matrices], backend: Backend, describe: Describe
 ) -> dict[str, Deviation]:
-    """Fitting to text moves weights on purpose, so they are held to what `verify` allows any tool."""
-    deviations, stacks = {}, cast(Mapping[str, QuantizedTensor], fitted)
-    for name, stack in stacks.items():
-        deviations[name] = backend.measure(sources[name], stack)
-        for index in _indices(disagreeing(stack, sources[name])):
-            _refuse_flush(sources, stacks, name, index, describe)
+    """The counterpart of `check_weights` for calibrated weights. Every stack in `fitted` must be quantized.
+
+    Fitting to text moves weights on purpose, so they are held to the wider limits that `verify` allows any tool.
+    """
+    quantized = cast(Mapping[str, QuantizedTensor], fitted)
+    deviations = {}
+    for key, stack in quantized.items():
+        deviations[key] = backend.measure(sources[key], stack)
+        wrong = true_indices(disagreeing(stack, sources[key]))
+        if wrong:
+            index = wrong[0]
+            _refuse_if_flushed(sources, quantized, key, index, describe)
             raise GateError(
-                f"{describe(name, index)} was fitted too far from its source, with a relative error of "
-                f"{deviations[name].relative_error[index]:.4f}. Calibrate on more text, or pass --rounding weighted."
+                f"{describe(key, index)} was fitted too far from its source, with a relative error of "
+                f"{deviations[key].relative_error[index]:.4f}. Calibrate on more text, or pass --rounding weighted."
             )
     return deviations
 
 
-def _refuse_flush(
-    sources: Mapping[str, Tensor], quantized: Mapping[str, QuantizedTensor], name: str, index: int, describe: Describe
+def _refuse_if_flushed(
+    sources: Mapping[str, Tensor], quantized: Mapping[str, QuantizedTensor], key: str, index: int, describe: Describe
 ) -> None:
-    sharing = {describe(other, index): sources[other][index] for other in sharing_a_scale(quantized, name, index)}
-    if cause := explain_flush(_matrix(quantized[name], index), sources[name][index, None], sharing):
-        raise GateError(f"{describe(name, index)} is lost in {quantized[name].format.name}: {cause}")
+    sharing = {describe(other, index): sources[other][index] for other in sharing_a_scale(quantized, key, index)}
+    cause = explain_flush(_one_matrix(quantized[key], index), sources[key][index, None], sharing)
+    if cause:
+        raise GateError(f"{describe(key, index)} is lost in {quantized[key].format.name}: {cause}")
 
 
-def _matrix(stack: QuantizedTensor, index: int) -> QuantizedTensor:
+def _one_matrix(stack: QuantizedTensor, index: int) -> QuantizedTensor:
     return stack.map(lambda part: part[index, None])
-
-
-def _indices(mask: Tensor) -> list[int]:
-    return mask.nonzero().flatten().tolist()

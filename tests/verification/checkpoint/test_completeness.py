@@ -6,17 +6,15 @@ import pytest
 
 import moeconv
 from tests.support.checkpoints import edited
-from tests.support.corpus import drop
+from tests.support.edits import configure, drop, rename
 from tests.support.families import SETTINGS
+
+UNKNOWN_FAMILY = configure(model_type="novel_moe")
 
 
 def missing(folder):
     findings = moeconv.verify(folder, headers_only=True).findings
     return [name for finding in findings if finding.code == "tensor-missing" for name in finding.tensors]
-
-
-def unknown(config):
-    config.update(model_type="novel_moe")
 
 
 @pytest.mark.parametrize(
@@ -36,7 +34,8 @@ def unknown(config):
 )
 def test_a_tensor_that_every_layer_lacks(family, name, absent, tmp_path):
     found = missing(edited(family(name)[0], tmp_path, drop(absent)))
-    assert found and all(absent in tensor for tensor in found)
+    assert found
+    assert all(absent in tensor for tensor in found)
 
 
 @pytest.mark.parametrize("name", SETTINGS)
@@ -54,21 +53,22 @@ def test_the_final_norm_of_every_family(family, name, tmp_path):
     [({}, ["lm_head.weight"]), ({"tie_word_embeddings": True}, []), ({"model_type": "novel_moe"}, [])],
 )
 def test_a_head_is_needed_unless_it_may_be_tied(qwen, settings, expected, tmp_path):
-    assert missing(edited(qwen, tmp_path, drop("lm_head"), lambda config: config.update(settings))) == expected
+    assert missing(edited(qwen, tmp_path, drop("lm_head"), configure(**settings))) == expected
 
 
 @pytest.mark.parametrize("absent", ["mlp.gate.", "o_proj", "model.norm"])
 def test_an_unknown_family(qwen, absent, tmp_path):
-    found = missing(edited(qwen, tmp_path, drop(absent), unknown))
-    assert found and all(absent.removeprefix("model.") in tensor for tensor in found)
+    found = missing(edited(qwen, tmp_path, drop(absent), UNKNOWN_FAMILY))
+    assert found
+    assert all(absent.removeprefix("model.") in tensor for tensor in found)
 
 
 def test_an_unknown_family_may_use_other_names(qwen, tmp_path):
-    def rename(tensors):
+    def rename_modules(tensors):
         for old, new in (("mlp.gate.", "mlp.chooser."), ("o_proj", "dense"), ("model.norm", "model.ln_f")):
-            tensors |= {name.replace(old, new): tensors.pop(name) for name in list(tensors) if old in name}
+            rename(old, new)(tensors)
 
-    assert missing(edited(qwen, tmp_path, rename, unknown)) == []
+    assert missing(edited(qwen, tmp_path, rename_modules, UNKNOWN_FAMILY)) == []
 
 
 @pytest.mark.parametrize("name", ["source", "calibrated"])

@@ -1,9 +1,13 @@
+"""The weight check stops a conversion in which the encoder gets a single block wrong."""
+
 import pytest
 import torch
 
 import moeconv
 from moeconv.numerics.backends import cpu_backend
 from tests.support.weights import FORMATS
+
+WITH_BLOCK_SCALES = [name for name, fmt in FORMATS.items() if fmt.coding.block]
 
 
 def flip_one_sign(codes, scales):
@@ -17,15 +21,17 @@ def spoil_one_scale(codes, scales):
 
 @pytest.mark.parametrize(
     ("fmt", "fault"),
-    [(name, fault) for name, fmt in FORMATS.items() for fault in (flip_one_sign, spoil_one_scale)
-     if fmt.coding.scale_type or fault is flip_one_sign],
-)  # fmt: skip
+    [*((fmt, flip_one_sign) for fmt in FORMATS), *((fmt, spoil_one_scale) for fmt in WITH_BLOCK_SCALES)],
+)
 def test_one_bad_block_is_caught(qwen, fmt, fault, tmp_path, monkeypatch):
-    def encode(*arguments, sound=cpu_backend.encode):
-        fault(*(result := sound(*arguments)))
-        return result
+    correct_encode = cpu_backend.encode
 
-    monkeypatch.setattr(cpu_backend, "encode", encode)
+    def faulty_encode(*arguments):
+        codes, scales = correct_encode(*arguments)
+        fault(codes, scales)
+        return codes, scales
+
+    monkeypatch.setattr(cpu_backend, "encode", faulty_encode)
     with pytest.raises(moeconv.GateError, match=r"layers.0.mlp.experts.3.\w+.weight does not decode .* bound of 0\."):
         moeconv.quantize(qwen, tmp_path / "out", format=fmt, device="cpu")
     assert not (tmp_path / "out").exists()

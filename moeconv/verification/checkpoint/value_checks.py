@@ -1,0 +1,50 @@
+"""Runs the three checks of `verify` that read weights: the values, the source and the kernel."""
+
+import torch
+
+from moeconv.kernels.choice import KernelChoice
+from moeconv.models.budget import Budget
+from moeconv.models.model import Model
+from moeconv.progress import Progress
+from moeconv.report import Check
+from moeconv.verification.checkpoint.findings import Findings
+from moeconv.verification.checkpoint.source import SourceComparison
+from moeconv.verification.checkpoint.sweep import Sweep
+from moeconv.verification.checks.kernel_check import KernelCheck
+
+_UNLIKE_THE_SOURCE = ("weights-differ", "halves-exchanged", "nibbles-exchanged")
+
+
+def run_value_checks(
+    model: Model, source: Model | None, findings: Findings, *, device: torch.device, progress: Progress
+) -> list[Check]:
+    """Downloads the weights if need be, adds what is wrong with them to `findings`, and says which checks ran."""
+    model.checkpoint.files.fetch(model.checkpoint.shards)
+    comparison = None
+    if source is None:
+        source_check = Check("source", False, "no --source was given")
+    elif _is_rotated(model) != _is_rotated(source):
+        rotated = "the checkpoint" if _is_rotated(model) else "the source"
+        source_check = Check("source", False, f"the weights cannot be compared: only {rotated} declares a rotation")
+    else:
+        source_check = Check("source", True, "every tensor against the source's")
+        source.checkpoint.files.fetch(source.checkpoint.shards)
+        comparison = SourceComparison(model, source, findings)
+        comparison.check_names_and_config()
+
+    kernel_check = KernelCheck("auto", device, KernelChoice(), Progress())
+    Sweep(model, findings, device, kernel_check, Budget.of(model, device), comparison).run(progress)
+    if comparison and not findings.has(*_UNLIKE_THE_SOURCE):
+        # The source's weights have the same odd sizes, so no scale is wrong.
+        findings.discard("weights-implausible")
+
+    values_check = Check("values", True, f"every value of {len(model.checkpoint.tensors):,} tensors")
+    kernel_checks = [Check("kernel", ran, detail) for ran, detail in kernel_check.outcomes()]
+    if not kernel_checks:
+        ran = findings.has("kernel-mismatch")
+        kernel_checks = [Check("kernel", ran, "it stopped at the first fault in the values")]
+    return [values_check, source_check, *kernel_checks]
+
+
+def _is_rotated(model: Model) -> bool:
+    return model.quantization is not None and model.quantization.is_rotated
