@@ -43,8 +43,8 @@ __all__ = [
     "verify",
 ]
 
-# These import torch, so they load on first use.
-_HOMES = {
+# The module of each public name that is imported on first use, so that `import moeconv` stays quick.
+_MODULES = {
     "WeightSync": "conversion.sync.api",
     "convert": "conversion.convert",
     "dequantize": "conversion.convert",
@@ -61,6 +61,6 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'moeconv' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"moeconv.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(f"moeconv.{_MODULES[name]}"), name)

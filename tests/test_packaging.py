@@ -25,9 +25,8 @@ def test_the_wheel_is_whole_and_runs_outside_the_checkout(qwen, converted, tmp_p
     build = "from setuptools import build_meta; build_meta.build_wheel('..')"
     subprocess.run([sys.executable, "-c", build], cwd=tmp_path / "tree", check=True, capture_output=True)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
-        assert {name if name.startswith("moeconv/") else f"moeconv/{name}" for name in expected} <= set(
-            wheel.namelist()
-        )
+        packaged = set(wheel.namelist())
+        assert {f"moeconv/{name.removeprefix('moeconv/')}" for name in expected} <= packaged
         wheel.extractall(tmp_path / "site")
 
     job = (
@@ -63,5 +62,5 @@ def test_our_requirements_admit_an_engines_pins(pins):
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     extras = project["optional-dependencies"]
     requirements = map(Requirement, [*project["dependencies"], *extras["gpu"], *extras["eval"]])
-    ours = {requirement.name: requirement.specifier for requirement in requirements}
-    assert [name for name, version in pins.items() if version not in ours[name]] == []
+    allowed = {requirement.name: requirement.specifier for requirement in requirements}
+    assert [name for name, version in pins.items() if version not in allowed[name]] == []

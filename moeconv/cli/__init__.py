@@ -23,6 +23,8 @@ _MALLOC_OPTIONS = {-1: 256 * 2**20, -3: 32 * 2**20}
 
 
 class _Commands(click.Group):
+    """Prints a `MoeconvError` as one line, and lists the commands in the order in which people use them."""
+
     def invoke(self, context: click.Context) -> Any:
         try:
             return super().invoke(context)
@@ -58,12 +60,13 @@ def main() -> None:
 
 
 def run() -> None:
-    """As a process of its own, which may tune itself as a library must not."""
-    gc.set_threshold(200_000)  # importing torch makes millions of objects, and collecting among them takes seconds
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):  # macOS and musl have none
+    """Run the command line as a process of its own. It tunes Python and the allocator, which a library must not."""
+    gc.set_threshold(200_000)  # Importing torch makes millions of objects, and collecting among them takes seconds.
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)  # macOS and musl have none.
+    if mallopt:
         for option, size in _MALLOC_OPTIONS.items():
             mallopt(option, size)
     try:
         main(prog_name="moeconv")
     finally:
-        gc.freeze()
+        gc.freeze()  # This spares a last collection at the exit.

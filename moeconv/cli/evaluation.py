@@ -1,3 +1,5 @@
+"""The commands `eval` and `report`."""
+
 from typing import Any
 
 import click
@@ -16,7 +18,9 @@ from moeconv.cli.terminal import TerminalProgress, say, say_json, say_table, ver
 @click.option("--max-kl", type=float, help="Fail above this. By default the format's own limit.")
 @click.option("--weights-only", is_flag=True, help="Do not simulate the format's activation quantization.")
 @click.option(
-    "--kernel", metavar="auto|cutlass|trtllm|cutile", help="Run the experts through this fused kernel, on a GPU."
+    "--kernel",
+    metavar="auto|cutlass|trtllm|cutile|NAME",
+    help=f"Run the experts through this fused kernel, on a GPU. {options.KERNEL_HELP}",
 )
 @click.option(
     "--tasks", metavar="TASK,...", help="lm-eval tasks: names, YAML files, or NAME=FILE for local JSON lines."
@@ -28,20 +32,21 @@ from moeconv.cli.terminal import TerminalProgress, say, say_json, say_table, ver
 @click.option("--served-model", metavar="NAME", help="The model's name there. By default MODEL.")
 @options.device
 @options.as_json
-def evaluate(as_json: bool, **given: Any) -> None:
+def evaluate(as_json: bool, **flags: Any) -> None:
     """Measure a quantized MODEL against its source.
 
     Exits 0 if it passes, 1 if it fails, and 2 if it cannot be judged.
     """
     with verdict_command(), TerminalProgress() as progress:
-        result = moeconv.evaluate(**options.given(given), progress=progress)
+        result = moeconv.evaluate(**options.without_unset(flags), progress=progress)
     if as_json:
         say_json(result.to_dict())
     else:
         for rows in result.tables():
-            say_table(zip(*rows, strict=True))
+            say_table(zip(*rows, strict=True))  # The tables are wide, so each result becomes a column.
             say()
-        say(f"{given['model']} {'passed' if result.passed else 'FAILED'}.")
+        verdict = "passed" if result.passed else "FAILED"
+        say(f"{flags['model']} {verdict}.")
     click.get_current_context().exit(0 if result.passed else 1)
 
 
@@ -49,8 +54,9 @@ def evaluate(as_json: bool, **given: Any) -> None:
 @click.argument("model")
 @options.revision
 @click.option("-o", "--output", metavar="FILE", help="By default moeconv-report.html in MODEL's folder.")
-def report(**given: Any) -> None:
+def report(**flags: Any) -> None:
     """Write MODEL's errors, checks and evaluation as one HTML page."""
     from moeconv.publishing.report_page import write_report_page
 
-    say(f"Wrote {write_report_page(**options.given(given))}")
+    path = write_report_page(**options.without_unset(flags))
+    say(f"Wrote {path}")

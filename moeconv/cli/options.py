@@ -5,10 +5,14 @@ from typing import Any
 
 import click
 
+from moeconv.engines.registry import SERVING_ENGINES
+
 Decorator = Callable[[Any], Any]
 
 
 def together(*options: Decorator) -> Decorator:
+    """Combine options into one decorator. The help lists them in this order."""
+
     def decorate(command: Any) -> Any:
         for option in reversed(options):
             command = option(command)
@@ -16,6 +20,8 @@ def together(*options: Decorator) -> Decorator:
 
     return decorate
 
+
+KERNEL_HELP = "Give a provider, or one kernel's name or id from `moeconv kernels`."
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 revision = click.option("--revision", help="A branch, tag or commit of a Hub model.")
@@ -25,7 +31,7 @@ source = together(click.argument("model"), revision, family)
 device = click.option("--device", metavar="cpu|cuda[:N]", help="By default a GPU, if there is one.")
 dialect = together(
     click.option("--dialect", metavar="native|modelopt|compressed-tensors", help="The names and config to write."),
-    click.option("--engine", metavar="vllm|sglang|trtllm", help="Choose a dialect that this engine loads."),
+    click.option("--engine", metavar="|".join(SERVING_ENGINES), help="Choose a dialect that this engine loads."),
 )
 arch = click.option("--arch", metavar="sm90|sm100|sm120", help="The GPU architecture. By default this machine's.")
 validate = click.option(
@@ -63,10 +69,15 @@ output = together(
 
 
 def kernel(purpose: str, required: bool = False) -> Decorator:
-    text = f"{purpose} An id from `moeconv kernels` works too."
-    return click.option("--kernel", metavar="cutlass|trtllm|cutile", required=required, help=text)
+    """Return the option `--kernel`, whose help begins with `purpose`."""
+    return click.option(
+        "--kernel", metavar="cutlass|trtllm|cutile|NAME", required=required, help=f"{purpose} {KERNEL_HELP}"
+    )
 
 
-def given(options: dict[str, Any]) -> dict[str, Any]:
-    """Those that were typed. The jobs hold the defaults."""
-    return {name: value for name, value in options.items() if value is not None}
+def without_unset(flags: dict[str, Any]) -> dict[str, Any]:
+    """Drop the options that the user did not set, so that the defaults of the Python function apply."""
+    return {name: value for name, value in flags.items() if value is not None}
+
+
+given = without_unset  # SHIM: without_unset

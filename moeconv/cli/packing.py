@@ -1,3 +1,5 @@
+"""The commands `pack` and `unpack`."""
+
 from typing import Any
 
 import click
@@ -9,14 +11,14 @@ from moeconv.cli.summary import run_job
 
 @click.command()
 @options.source
-@options.kernel("What to pack for.", required=True)
+@options.kernel("The kernel to pack for.", required=True)
 @options.arch
 @options.output
 @options.device
 @options.validate
-def pack(as_json: bool, **given: Any) -> None:
+def pack(as_json: bool, **flags: Any) -> None:
     """Write MODEL's experts as a FlashInfer kernel takes them."""
-    run_job(moeconv.pack, as_json, given)
+    run_job(moeconv.pack, as_json, flags)
 
 
 @click.command()
@@ -24,6 +26,6 @@ def pack(as_json: bool, **given: Any) -> None:
 @options.revision
 @options.output
 @options.device
-def unpack(as_json: bool, **given: Any) -> None:
+def unpack(as_json: bool, **flags: Any) -> None:
     """Restore a packed MODEL's original tensors and config."""
-    run_job(moeconv.unpack, as_json, given)
+    run_job(moeconv.unpack, as_json, flags)

@@ -1,3 +1,5 @@
+"""The command `quantize`."""
+
 from typing import Any
 
 import click
@@ -40,13 +42,13 @@ from moeconv.numerics.formats import target_formats
 @options.device
 @click.option("--backend", metavar="cpu|triton|torch|modelopt", help="By default the fastest on the device.")
 @options.validate
-@options.kernel("The gate's kernel.")
+@options.kernel("The kernel for the kernel check.")
 @options.arch
 @click.option("--packed", is_flag=True, help="Write that kernel's bytes, which no engine loads.")
 @click.option("--push", metavar="REPO_ID", help="Then verify the result, and upload it to the Hub.")
 @options.private
 @options.base_model
 @options.force
-def quantize(as_json: bool, **given: Any) -> None:
+def quantize(as_json: bool, **flags: Any) -> None:
     """Quantize MODEL, a folder or a Hub id."""
-    run_job(moeconv.quantize, as_json, given | {"distributed": True})
+    run_job(moeconv.quantize, as_json, flags | {"distributed": True})

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-from moeconv.engines.registry import serve_commands
+from moeconv.engines.registry import SERVING_ENGINES, EngineName, serve_commands
 from moeconv.errors import Malformed, MoeconvError, listing
 from moeconv.models.dialects.modelopt import QUANT_FILE
 from moeconv.models.model import Model, open_model
@@ -26,7 +26,7 @@ from moeconv.publishing.provenance import (
 )
 from moeconv.publishing.replacement import replaced_files, rival_files
 from moeconv.publishing.upload import Changes, Contents, Destination
-from moeconv.report import Evaluation, Report
+from moeconv.report import MIN_TOKENS, Evaluation, Report, is_inconclusive
 from moeconv.storage.checkpoint import CONFIG, INDEX
 from moeconv.storage.files import Files
 from moeconv.storage.hub import is_hub_id, locate
@@ -41,8 +41,20 @@ _DESCRIPTIONS = (CONFIG, INDEX, QUANT_FILE, CHOSEN_RECIPE, RESCALING, REPORT, EV
 
 @dataclass(frozen=True)
 class Publication:
+    """What `push` uploaded, or would upload.
+
+    Attributes:
+        repo: The repository's id.
+        commit: The commit's URL, or None after a dry run.
+        files: The uploaded files.
+        deleted: The files of the old model that the commit deletes.
+        bytes: The size of the uploaded files.
+        card: The text of the model card.
+        verification: The result of verifying the folder, which found no fault.
+    """
+
     repo: str
-    commit: str | None  # its URL; None in a dry run
+    commit: str | None
     files: list[str]
     deleted: list[str]
     bytes: int
@@ -50,13 +62,15 @@ class Publication:
     verification: Verification
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the publication as JSON values, as `--json` prints it."""
         return asdict(self) | {"verification": self.verification.to_dict()}
 
 
 @explained()
 def check_before_converting(repo_id: str, source: Model, *, private: bool, base_model: str | None, force: bool) -> None:
     """Refuse now what would stop the push after the conversion. This changes nothing on the Hub."""
-    destination, files = Destination(repo_id, private), source.checkpoint.files
+    destination = Destination(repo_id, private)
+    files = source.checkpoint.files
     _require_hub_id(base_model)
     source_card = folder_card(files, side_files(source.checkpoint).copied)
     origin = hub_source(files.label, files.revision)
@@ -76,7 +90,7 @@ def push(
     revision: str | None = None,
     base_model: str | None = None,
     source: str | Path | None = None,
-    engine: str | None = None,
+    engine: EngineName | None = None,
     family: str | Path | None = None,
     device: str | None = None,
     include: str | Sequence[str] = (),
@@ -84,12 +98,31 @@ def push(
     dry_run: bool = False,
     progress: Progress | None = None,
 ) -> Publication:
-    """Verify a folder, then upload it with a model card. The arguments are the flags of `moeconv push`.
+    """Verify a folder, then upload it to the Hub with a model card, in one commit.
 
-    `revision` is the branch to push to, and `include` holds globs of more files to upload. `force` pushes after a
-    failed evaluation, over the base model, and over edits to the card on the Hub that cannot be kept.
+    Args:
+        model: The folder to push.
+        repo_id: The repository, as `owner/name`. It is made if it does not exist.
+        private: Make a new repository private. An existing public one is refused.
+        revision: The branch to push to. It is made if it does not exist.
+        base_model: The Hub id that the card names as the base model. By default it is the source's, if that is known.
+        source: The model that the folder was made from, to compare every weight with.
+        engine: Verify for this engine alone. By default it is the one in the conversion's recipe, if any.
+        family: A TOML file that describes the model's family.
+        device: Where to verify: "cpu", "cuda" or "cuda:N". By default a GPU is used, if there is one.
+        include: Globs of more files to upload.
+        force: Push despite a failed evaluation, over the base model, or over edits to the card that cannot be kept.
+        dry_run: Make the checks and the card, and change nothing on the Hub.
+        progress: Receives the progress and the notices.
+
+    Returns:
+        The commit, the files and the card.
+
+    Raises:
+        MoeconvError: The checkpoint has a fault, the push needs `force`, or the Hub refuses it or cannot be reached.
     """
-    destination, progress = Destination(repo_id, private, revision), progress or Progress()
+    destination = Destination(repo_id, private, revision)
+    progress = progress or Progress()
     if not typed_path(model).is_dir():
         raise MoeconvError(f"{model} is not a folder. Give the folder to push, then the repository's id.")
     _require_hub_id(base_model)
@@ -103,13 +136,15 @@ def push(
         raise _faulty(model, [f"{error.code}: {error}"]) from error
     beside = side_files(subject.checkpoint, include)
     uploads |= {name: _own_file(files, name) for name in [*subject.checkpoint.shards, *beside.copied]}
-    if secrets := sorted(untrusted_links(subject.checkpoint) & uploads.keys()):
+    secrets = sorted(untrusted_links(subject.checkpoint) & uploads.keys())
+    if secrets:
         raise MoeconvError(
             f"{files.show(secrets[0])} links to a file that is not the model's, so nothing was pushed. Remove the link."
         )
     uploads.pop(card_name(beside.copied), None)
     source_card = folder_card(files, beside.copied)
-    report, evaluation = read_report(files), read_evaluation(files)
+    report = read_report(files)
+    evaluation = read_evaluation(files)
 
     origins = _hub_origins(base_model, source, report)
     if not force:
@@ -119,21 +154,20 @@ def push(
         if revision in (None, "main", source_branch(report) if report else None):
             _refuse_own_base(repo_id, [*origins, report.source.model if report else None, *source_card.base_models])
     base_model = _other_than(repo_id, origins[0]) if origins else None
-    for notice in [*beside.notices, *_card_notices(files, source_card, origins)]:
+    for notice in [*beside.notices, *_card_notices(files, source_card, origins), *_evaluation_notices(evaluation)]:
         progress.notice(notice)
 
     # The card is checked before the weights are, since reading them all takes long.
     card = inherited_card(source_card, base_model, subject.formats)
     contents = destination.contents() if reachable else Contents(repo_id)
-    is_mtp = card_to_publish(card, source_card, contents, force)
+    card_text = card_to_publish(card, source_card, contents, force)
     if reachable:
-        destination.validate_card(is_mtp)
+        destination.validate_card(card_text)
 
-    engine = engine or ((report.recipe or {}).get("engine") if report else None)
-    verification = verify(
-        model, source=source, engine=engine and str(engine), family=family, device=device, progress=progress
-    )
-    if faults := [finding for finding in verification.findings if finding.severity == "fault"]:
+    target_engine = engine or _recipe_engine(report)
+    verification = verify(model, source=source, engine=target_engine, family=family, device=device, progress=progress)
+    faults = [finding for finding in verification.findings if finding.severity == "fault"]
+    if faults:
         raise _faulty(model, [f"{fault.code}: {fault.tensor}. {fault.detail}" for fault in faults])
 
     facts = _public_facts(repo_id, base_model, subject, verification, report, evaluation)
@@ -147,16 +181,25 @@ def push(
         text = card_to_publish(card, source_card, current, force)
         return Changes({CARD: text.encode()}, replaced_files(current, uploads))
 
-    commit, changes = None, changes_to(contents)
-    if rivals := rival_files(contents, [*uploads, *changes.deleted]):
+    commit = None
+    changes = changes_to(contents)
+    rivals = rival_files(contents, [*uploads, *changes.deleted])
+    if rivals:
         progress.notice(f"{repo_id} keeps {listing(rivals)}, which an engine may load instead. Delete what is stale.")
     if not dry_run:
         destination.prepare()
         commit, changes = destination.upload(uploads, changes_to, commit_title(subject.formats), progress)
     sent = {**uploads, **changes.written}
     size = sum(len(data) if isinstance(data, bytes) else files.sizes[name] for name, data in sent.items())
-    published_card = changes.written[CARD].decode()
-    return Publication(repo_id, commit, sorted(sent), changes.deleted, size, published_card, verification)
+    return Publication(
+        repo=repo_id,
+        commit=commit,
+        files=sorted(sent),
+        deleted=changes.deleted,
+        bytes=size,
+        card=changes.written[CARD].decode(),
+        verification=verification,
+    )
 
 
 def _check_access(destination: Destination, dry_run: bool, progress: Progress) -> bool:
@@ -235,6 +278,22 @@ def _card_notices(files: Files, source_card: Card, origins: list[str]) -> list[s
     return notices
 
 
+def _evaluation_notices(evaluation: Evaluation | None) -> list[str]:
+    if evaluation is None or not any(is_inconclusive(result) for result in evaluation.texts):
+        return []
+    return [
+        f"{EVALUATION} holds a result on fewer than {MIN_TOKENS} tokens, which the card does not count as a pass. "
+        "Run `moeconv eval` again on a longer text."
+    ]
+
+
+def _recipe_engine(report: Report | None) -> EngineName | None:
+    """Return the engine that the conversion was made for. `verify` checks the stored name."""
+    if report is None or not report.recipe or not report.recipe.get("engine"):
+        return None
+    return cast(EngineName, str(report.recipe["engine"]))
+
+
 def _public_facts(
     repo_id: str,
     base_model: str | None,
@@ -246,7 +305,7 @@ def _public_facts(
     paths = local_paths(report) if report else {}
     report = public_report(report, repo_id) if report else None
     verification = without_local_paths(verification, paths)
-    loading = {cell.engine for cell in verification.compatibility if cell.loads} - {"transformers"}
+    loading = {cell.engine for cell in verification.compatibility if cell.loads and cell.engine in SERVING_ENGINES}
     return CardFacts(
         repo=repo_id,
         base_model=base_model,

@@ -68,7 +68,8 @@ def parse_card(data: bytes, where: str) -> Card:
     except UnicodeDecodeError as error:
         raise MoeconvError(f"{where} is not UTF-8 text, at byte {error.start}. Save it as UTF-8.") from error
     card = Card()
-    if match := _FRONT_MATTER.match(text):
+    match = _FRONT_MATTER.match(text)
+    if match:
         try:
             card, text = _parse_metadata(match[1]), text[match.end() :]
         except Exception:  # PyYAML lets through whatever a tag's constructor raises, such as KeyError
@@ -78,7 +79,8 @@ def parse_card(data: bytes, where: str) -> Card:
     section, end, below = rest.partition(_END)
     if not (start and end):
         return replace(card, below=_tidy(text), broken_section=_START in text or _END in text)
-    if recorded := _CHECKSUMS.search(section):
+    recorded = _CHECKSUMS.search(section)
+    if recorded:
         card = replace(card, checksums=dict(re.findall(r"(\w+):(\w+)", recorded[1])))
     return replace(card, above=_tidy(above), section=_tidy(section), below=_tidy(below))
 

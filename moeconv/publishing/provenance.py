@@ -72,7 +72,8 @@ def public_report(report: Report, repo: str) -> Report:
 
 def public_evaluation(evaluation: Evaluation, paths: Mapping[str, str]) -> Evaluation:
     """Texts that differ only in their folders are numbered, so that they stay apart."""
-    names, counts = {}, Counter[str]()
+    names = {}
+    counts = Counter[str]()
     for text in dict.fromkeys(result.text for result in evaluation.texts):
         name = text if _looks_like_data_set(text) else _last_part(text)
         counts[name] += 1
@@ -85,7 +86,8 @@ def without_local_paths(value: T, paths: Mapping[str, str]) -> T:
     """Shorten `paths`, and any other path that is recognisable as one, in every string of a record."""
     patterns = []
     for path in sorted(paths, key=len, reverse=True):
-        if stem := path.rstrip("/"):
+        stem = path.rstrip("/")
+        if stem:
             patterns.append((re.compile(rf"(?<![\w./+-]){re.escape(stem)}(?![\w-])"), paths[path]))
 
     def shorten(item: Any) -> Any:

@@ -13,13 +13,16 @@ from moeconv.storage.records import read_evaluation, read_report
 
 @explained()
 def write_report_page(model: str | Path, output: str | Path | None = None, *, revision: str | None = None) -> Path:
-    """By default the page goes into the model's folder, or here for a Hub id."""
+    """Write the page, and return its path. By default it goes into the model's folder, or here for a Hub model."""
     files = locate(model, revision)
-    if (report := read_report(files)) is None:
+    report = read_report(files)
+    if report is None:
         raise MoeconvError(f"{model} has no {REPORT}. Give a folder that moeconv wrote.")
-    path = typed_path(output or (REPORT_PAGE if files.revision else files.folder / REPORT_PAGE))
-    path = path / REPORT_PAGE if path.is_dir() else path
+    default_folder = Path() if files.revision else files.folder
+    path = typed_path(output or default_folder)
+    if path.is_dir():
+        path /= REPORT_PAGE
     if path.suffix.lower() not in (".html", ".htm"):
-        raise MoeconvError(f"{path} is not named as a page is. Give -o a name that ends in .html.")
+        raise MoeconvError(f"{path} is not the name of an HTML file. Give -o a name that ends in .html.")
     replace_file(path, report_page(files.name, report, read_evaluation(files)).encode(errors="replace"))
     return path

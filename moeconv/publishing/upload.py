@@ -133,7 +133,8 @@ class Destination:
         additions = []
         with _explained(self.repo):
             for name, data in files.items():
-                additions.append(addition := hub.CommitOperationAdd(name, data))
+                addition = hub.CommitOperationAdd(name, data)
+                additions.append(addition)
                 _retried(
                     partial(api.preupload_lfs_files, self.repo, [addition], revision=self.branch, free_memory=False)
                 )
@@ -169,7 +170,8 @@ def _explained(repo: str) -> Iterator[None]:
     except MoeconvError:
         raise
     except Exception as error:  # the HTTP library's errors have no base class that stays across versions
-        status, reason = _status(error), _reason(error)
+        status = _status(error)
+        reason = _reason(error)
         if status == 401:
             message = f"The Hub refused the token ({reason}). Run `hf auth login`, or set HF_TOKEN to a valid one."
         elif status == 403:
@@ -194,7 +196,7 @@ def _retried(request: Callable[[], T]) -> T:
             return request()
         except Exception as error:
             status = _status(error)
-            dropped = status is None and any("http" in type(each).__module__ for each in _chain(error))
+            dropped = status is None and any("http" in type(cause).__module__ for cause in _chain(error))
             if not (dropped or status in (429, _BRANCH_MOVED) or (status or 0) >= 500):
                 raise
             time.sleep(wait)
@@ -202,9 +204,10 @@ def _retried(request: Callable[[], T]) -> T:
 
 
 def _status(error: BaseException) -> int | None:
-    return next(
-        (each.response.status_code for each in _chain(error) if isinstance(each, hub_errors.HfHubHTTPError)), None
-    )
+    for cause in _chain(error):
+        if isinstance(cause, hub_errors.HfHubHTTPError):
+            return cause.response.status_code
+    return None
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:

@@ -1,26 +1,31 @@
+import io
 import json
 import os
 import pty
 import subprocess
 import sys
+from contextlib import redirect_stdout
+from types import SimpleNamespace
 
 import pytest
-from click.testing import CliRunner
+from hypothesis import given
+from hypothesis import strategies as st
 
-from moeconv.cli import main
+from moeconv.cli.summary import say_compatibility
+from moeconv.cli.terminal import say_table
+from moeconv.cli.verify import say_verification
+from moeconv.engines.registry import ENGINES, SERVING_ENGINES
 from moeconv.kernels.table import KERNELS
+from moeconv.report import Support
 from tests.support.checkpoints import edited, read_json
-
-
-def run(*words):
-    return CliRunner().invoke(main, [str(word) for word in words], catch_exceptions=False)
+from tests.support.commands import run
 
 
 def test_help_does_not_import_torch():
     code = (
         "import sys; from moeconv.cli import main\n"
         "for name in [None, *main.commands]: main([*filter(None, [name]), '--help'], standalone_mode=False)\n"
-        "assert 'torch' not in sys.modules"
+        "assert not {'torch', 'numpy', 'huggingface_hub', 'rich'} & set(sys.modules)"
     )
     assert "--max-shard-size" in subprocess.check_output([sys.executable, "-c", code], text=True)
 
@@ -34,10 +39,10 @@ def test_the_summary_and_plain_progress(qwen, tmp_path):
 
 
 def test_a_bar_on_a_terminal(qwen, tmp_path):
-    ours, theirs = pty.openpty()
+    screen, terminal = pty.openpty()
     command = [sys.executable, "-m", "moeconv", "quantize", "--format", "mxfp8", qwen, "-o", tmp_path]
-    subprocess.run(command, stderr=theirs, stdout=subprocess.DEVNULL, check=True, env=os.environ | {"TERM": "xterm"})
-    shown = os.read(ours, 2**16).decode(errors="replace")
+    subprocess.run(command, stderr=terminal, stdout=subprocess.DEVNULL, check=True, env=os.environ | {"TERM": "xterm"})
+    shown = os.read(screen, 2**16).decode(errors="replace")
     assert "\x1b[" in shown and "━" in shown
 
 
@@ -91,3 +96,69 @@ def test_the_listings():
 def test_bench_refusals(converted, flags, message):
     result = run("bench", converted("mxfp8"), "--device", "cpu", *flags)
     assert result.exit_code == 1 and message in result.stderr
+
+
+def printed(say, *arguments):
+    with redirect_stdout(io.StringIO()) as output:
+        say(*arguments)
+    return output.getvalue().splitlines()
+
+
+CELLS = st.sampled_from(["a", "a  b", " a", "[red]x[/]", ":smile:", "[/nothing]", "1 ± 2", "long words " * 300 + "end"])
+
+
+@given(st.lists(st.tuples(CELLS, CELLS | st.just(""), CELLS), min_size=1, max_size=4), CELLS)
+def test_a_table_pads_its_cells_and_changes_nothing_else(rows, heading):
+    rows = [(heading, heading, heading), *rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    expected = [f"  {first:{widths[0]}}  {second:{widths[1]}}  {third}" for first, second, third in rows]
+    assert printed(say_table, rows, "  ") == expected
+
+
+def test_a_table_ignores_the_terminal(monkeypatch):
+    for name, value in {"COLUMNS": "5", "FORCE_COLOR": "1", "TERM": "dumb"}.items():
+        monkeypatch.setenv(name, value)
+    assert printed(say_table, [("\x1b", "word " * 50 + "end")]) == [r"\x1b  " + "word " * 50 + "end"]
+    assert printed(say_table, []) == []
+
+
+def test_the_compatibility_table_names_kernels_and_admits_what_is_unknown():
+    table = [
+        Support("vllm", "1", "sm90", True, [1, 2], ["C3", "U4"], kernel_names=["cutlass-fp8", "cutile-fp8"]),
+        Support("vllm", "1", "sm100", False, [], []),
+        Support(
+            "sglang", "2", "sm90", False, [], ["C3", "U4"], known=False, kernel_names=["cutlass-fp8", "cutile-fp8"]
+        ),
+        Support("sglang", "2", "sm100", False, [], [], "a reason"),
+    ]
+    assert printed(say_compatibility, table) == [
+        "Engine      sm90     sm100",
+        "vllm (1)    TP 1,2   no",
+        "sglang (2)  unknown  no",
+        "  sglang: a reason",
+        "  FlashInfer kernels on sm90: cutlass-fp8, cutile-fp8",
+        "  FlashInfer kernels on sm100: none",
+        "",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("unknown", "beginning", "end"),
+    [
+        ([], "m is sound for vllm and sglang", "(faults: 0, warnings: 0)."),
+        (["sglang"], "No fault was found in m", "sound for vllm. It is unknown whether sglang loads it"),
+        (["vllm", "sglang"], "No fault was found in m", "0). It is unknown whether vllm or sglang loads it"),
+    ],
+)
+def test_no_model_is_called_sound_for_an_engine_without_a_rule(unknown, beginning, end):
+    result = SimpleNamespace(
+        model="m", engines=["vllm", "sglang"], unknown=unknown, sound=True, findings=[], checks=[], compatibility=[]
+    )
+    last_line = printed(say_verification, result)[-1]
+    assert last_line.startswith(beginning) and end in last_line
+
+
+def test_the_help_lists_the_engines_of_the_registry():
+    assert f"--engine {'|'.join(ENGINES)}" in run("verify", "--help").stdout
+    for command in ("quantize", "convert", "push"):
+        assert "|".join(SERVING_ENGINES) in run(command, "--help").stdout.split()

@@ -6,12 +6,11 @@ import shutil
 
 import pytest
 import yaml
-from click.testing import CliRunner
 
 import moeconv
 from moeconv import MoeconvError
-from moeconv.cli import main
 from tests.support.checkpoints import EXPERT, assert_same_tensors, edited, load, read_json
+from tests.support.commands import run
 from tests.support.hub import READER, WRITER
 
 REPO = "owner/quantized"
@@ -64,7 +63,7 @@ def test_a_model_that_the_hub_lacks(hosted, name, revision, message):
 def test_quantize_push_download_and_verify(hub, hosted, tmp_path, caplog):
     caplog.set_level(logging.DEBUG, "huggingface_hub")
     words = ["quantize", "owner/tiny", "--format", "nvfp4", "-o", str(tmp_path / "out"), "--push", REPO, "--private"]
-    result = CliRunner().invoke(main, words, catch_exceptions=False)
+    result = run(*words)
     assert result.exit_code == 0 and f"{hub.url}/{REPO}/commit/" in result.stdout and hub.private[REPO]
     verification = moeconv.verify(REPO, source="owner/tiny")
     assert verification.sound and [check.ran for check in verification.checks[:3]] == [True] * 3
@@ -107,7 +106,7 @@ def test_a_new_push_replaces_old_shards_in_one_commit(hub, converted):
     done = moeconv.push(converted("mxfp8"), REPO)
     assert len(hub.commits) == before + 1 and "hf_quant_config.json" in done.deleted
     assert set(hub.files(REPO)) == {*done.files, ".gitattributes", "notes.txt"}
-    for files in (each for each in hub.commits.values() if "config.json" in each):
+    for files in (commit for commit in hub.commits.values() if "config.json" in commit):
         assert set(json.loads(files["model.safetensors.index.json"])["weight_map"].values()) <= set(files)
 
 
@@ -146,7 +145,7 @@ def test_what_is_not_pushed(hub, converted, tmp_path):
     )
     with pytest.raises(MoeconvError, match=r"faulty, so nothing was pushed\. not-finite"):
         moeconv.push(faulty, REPO)
-    result = CliRunner().invoke(main, ["push", str(converted("mxfp8")), REPO, "--dry-run"])
+    result = run("push", converted("mxfp8"), REPO, "--dry-run")
     assert "## Compatibility" in result.stdout and "Would push" in result.stdout
     assert not hub.branches
     hub.commit(REPO, {})

@@ -7,29 +7,21 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from click.testing import CliRunner
 
 import moeconv
 from moeconv import MoeconvError
-from moeconv.cli import main
 from moeconv.models.model import open_model
 from moeconv.publishing.api import check_before_converting
 from moeconv.report import Evaluation, TaskResult
 from moeconv.storage.hub import locate
 from moeconv.storage.records import read_evaluation
 from tests.support.checkpoints import EXPERT, edited, read_json
+from tests.support.commands import run
 from tests.support.hub import READER
+from tests.support.interruptions import Notices
 
 REPO = "owner/quantized"
 STORED = Path(__file__).parents[1] / "stored/v1/calibrated"
-
-
-class Notices(moeconv.Progress):
-    def __init__(self):
-        self.text = ""
-
-    def notice(self, message):
-        self.text += f"{message}\n"
 
 
 def store_evaluation(folder, evaluation):
@@ -61,7 +53,8 @@ def test_only_the_replaced_shards_and_their_descriptions_are_deleted(hub, folder
     index = json.dumps({"weight_map": {"a": "odd/name.safetensors", "b": "eval/results.pkl"}}).encode()
     hub.commit(REPO, dict.fromkeys(kept + stale, b"old") | {"model.safetensors.index.json": index})
     assert moeconv.push(folder, REPO, revision=branch, dry_run=True).deleted == stale
-    done = moeconv.push(folder, REPO, revision=branch, progress=(notices := Notices()))
+    notices = Notices()
+    done = moeconv.push(folder, REPO, revision=branch, progress=notices)
     assert done.deleted == stale and set(hub.files(REPO, branch or "main")) == {*kept, *done.files}
     assert "keeps adapter_model.safetensors, which" in notices.text
 
@@ -74,7 +67,8 @@ def test_a_damaged_index_on_the_hub_is_replaced(hub, folder, index):
 
 def test_the_base_model_is_replaced_only_by_force(hub, qwen, folder, tmp_path):
     before = hub.host("owner/tiny", qwen)
-    moeconv.quantize("owner/tiny", made := tmp_path / "made", format="mxfp8", device="cpu")
+    made = tmp_path / "made"
+    moeconv.quantize("owner/tiny", made, format="mxfp8", device="cpu")
     for model, options in ((made, {}), (folder, {"base_model": "owner/tiny"}), (folder, {"source": "owner/tiny"})):
         with pytest.raises(MoeconvError, match=r"base model.*--force"):
             moeconv.push(model, "Owner/TINY", **options)
@@ -92,14 +86,25 @@ def test_a_failed_evaluation_is_published_only_by_force_and_says_so(hub, folder)
     with pytest.raises(MoeconvError, match="failed evaluation on gsm8k"):
         moeconv.push(folder, REPO)
     assert not hub.branches
-    assert CliRunner().invoke(main, ["push", str(folder), REPO, "--force"]).exit_code == 0
+    assert run("push", folder, REPO, "--force").exit_code == 0
     assert b"FAILED its evaluation" in hub.files(REPO)["README.md"]
     assert json.loads(hub.files(REPO)["moeconv-eval.json"])["passed"] is False
 
 
+@pytest.mark.parametrize(("tokens", "is_a_pass"), [(99, False), (100, True)])
+def test_an_old_pass_on_too_few_tokens_is_not_presented_as_one(hub, folder, tokens, is_a_pass):
+    (result,) = read_evaluation(locate(STORED)).texts
+    store_evaluation(folder, Evaluation([replace(result, tokens=tokens, passed=True)]))
+    notices = Notices()
+    section = moeconv.push(folder, REPO, dry_run=True, progress=notices).card.partition("## Evaluation")[2]
+    assert ("passed" in section) is is_a_pass
+    assert ("gives no verdict" not in section) is is_a_pass
+    assert ("fewer than 100 tokens" not in notices.text) is is_a_pass
+
+
 def test_force_does_not_publish_a_faulty_model(hub, converted, folder, tmp_path):
     faulty = edited(
-        converted("mxfp8"), tmp_path / "in", lambda all: all[f"{EXPERT}.up_proj.weight_scale"][0, 0].fill_(255)
+        converted("mxfp8"), tmp_path / "in", lambda tensors: tensors[f"{EXPERT}.up_proj.weight_scale"][0, 0].fill_(255)
     )
     (folder / "model.safetensors").unlink()
     for model, code in ((faulty, "not-finite"), (folder, "file-missing")):
@@ -145,7 +150,8 @@ def test_a_side_file_that_links_out_is_left_behind(hub, folder, tmp_path):
     for name in ("README.md", "tokenizer.json"):
         (folder / name).unlink(missing_ok=True)
         (folder / name).symlink_to(tmp_path / "outside")
-    moeconv.push(folder, REPO, include="*", progress=(notices := Notices()))
+    notices = Notices()
+    moeconv.push(folder, REPO, include="*", progress=notices)
     assert not any(b"secret" in data for data in hub.files(REPO).values()) and "README.md" in notices.text
 
 
@@ -159,7 +165,7 @@ def test_a_snapshot_in_the_hub_cache_is_pushed_whole(hub, folder, tmp_path, shar
 def test_other_files_go_up_only_when_included(hub, folder):
     for name in ("hf_token.txt", "notes.csv"):
         (folder / name).write_text("text")
-    assert CliRunner().invoke(main, ["push", str(folder), REPO, "--include", "*.csv"]).exit_code == 0
+    assert run("push", folder, REPO, "--include", "*.csv").exit_code == 0
     assert "notes.csv" in hub.files(REPO) and "hf_token.txt" not in hub.files(REPO)
 
 

@@ -37,9 +37,11 @@ def entry(begin, end, shape=None):
 
 
 def paths(value, prefix=()):
-    for key, child in (
-        value.items() if isinstance(value, dict) else enumerate(value[:2]) if isinstance(value, list) else ()
-    ):
+    if isinstance(value, list):
+        value = dict(enumerate(value[:2]))
+    if not isinstance(value, dict):
+        return
+    for key, child in value.items():
         yield (*prefix, key)
         yield from paths(child, (*prefix, key))
 
@@ -90,14 +92,15 @@ def test_fuzzed_headers(tmp_path_factory, data):
     folder = tmp_path_factory.getbasetemp() / "fuzzed-header"
     folder.mkdir(exist_ok=True)
     content = bytearray(shard(replace_one(data, {"a": entry(0, 4, [2, 2]), "b": entry(4, 6)}), bytes(6)))
-    for at, byte in data.draw(st.lists(st.tuples(st.integers(0, len(content) - 1), st.integers(0, 255)), max_size=1)):
-        content[at] = byte
+    for position, byte in data.draw(
+        st.lists(st.tuples(st.integers(0, len(content) - 1), st.integers(0, 255)), max_size=1)
+    ):
+        content[position] = byte
     (folder / "x").write_bytes(content)
     with suppress(MoeconvError):
         tensors = read_header(Files(folder, "fuzzed"), "x")
-        assert sum(tensor.nbytes for tensor in tensors) == 6 and all(
-            each.offset + each.nbytes <= len(content) for each in tensors
-        )
+        assert sum(tensor.nbytes for tensor in tensors) == 6
+        assert all(tensor.offset + tensor.nbytes <= len(content) for tensor in tensors)
 
 
 @pytest.mark.parametrize(

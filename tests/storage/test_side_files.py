@@ -75,7 +75,7 @@ def configure(folder, **settings):
     (folder / "config.json").write_text(json.dumps(read_json(folder) | settings))
 
 
-def chosen(model, include=()):
+def side_files_of(model, include=()):
     return side_files(open_checkpoint(locate(model)), include)
 
 
@@ -92,7 +92,7 @@ def working(source):
 
 
 def test_a_working_folder_gives_only_the_model_and_names_the_rest(working):
-    result = chosen(working)
+    result = side_files_of(working)
     assert result.copied == sorted(NEEDED)
     [notice] = result.notices
     assert "checkpoint-500/, data/, earlier/, gguf/" in notice and "audio_tokenizer/optimizer.pt" in notice
@@ -102,8 +102,8 @@ def test_a_working_folder_gives_only_the_model_and_names_the_rest(working):
 def test_an_output_keeps_all_that_was_copied(working, tmp_path):
     (working / "moeconv-rescaling.json").unlink()
     moeconv.quantize(working, tmp_path / "out", format="mxfp8", device="cpu")
-    again = chosen(tmp_path / "out")
-    assert again.copied == chosen(working).copied and not again.notices
+    again = side_files_of(tmp_path / "out")
+    assert again.copied == side_files_of(working).copied and not again.notices
     assert all((tmp_path / "out" / name).read_bytes() == NEEDED[name].encode() for name in again.copied)
 
 
@@ -116,9 +116,9 @@ def test_any_mix_of_files_is_chosen_again_from_its_copy(working, qwen, tmp_path_
             for name in (path.name for path in qwen.iterdir()):
                 (folder / name).hardlink_to(working / name)
         write(first, present)
-        copied = chosen(first).copied
+        copied = side_files_of(first).copied
         write(second, {name: present[name] for name in copied})
-        assert chosen(second).copied == copied
+        assert side_files_of(second).copied == copied
 
     check()
 
@@ -126,7 +126,7 @@ def test_any_mix_of_files_is_chosen_again_from_its_copy(working, qwen, tmp_path_
 def test_planning_a_hub_model_downloads_no_weights(hub, working):
     paths = [path for path in working.rglob("*") if path.is_file()]
     hub.commit("owner/tiny", {str(path.relative_to(working)): path.read_bytes() for path in paths})
-    assert chosen("owner/tiny") == chosen(working)
+    assert side_files_of("owner/tiny") == side_files_of(working)
     assert not [name for name in hub.sent if name.endswith((".pt", ".bin", ".npz", "/model.safetensors"))]
 
 
@@ -145,7 +145,7 @@ def test_untrusted_text_pulls_in_no_secret_and_nothing_outside(source, tmp_path)
     card = " ".join(f"![]({name})" for name in names)
     write(source, secrets | {"modeling_x.py": code, "README.md": card, "harmless.txt": ""})
     configure(source, files=names, auto_map={"AutoModel": "../outside.Net", "AutoConfig": "secrets.Config"})
-    assert chosen(source).copied == ["README.md", "harmless.txt", "modeling_x.py"]
+    assert side_files_of(source).copied == ["README.md", "harmless.txt", "modeling_x.py"]
 
 
 @pytest.mark.parametrize(
@@ -158,7 +158,7 @@ def test_untrusted_text_pulls_in_no_secret_and_nothing_outside(source, tmp_path)
     ],
 )
 def test_include_adds_files(working, include, added):
-    assert chosen(working, include).copied == sorted([*NEEDED, *added])
+    assert side_files_of(working, include).copied == sorted([*NEEDED, *added])
 
 
 @pytest.mark.parametrize(
@@ -174,7 +174,7 @@ def test_include_adds_files(working, include, added):
     ],
 )
 def test_include_says_what_it_does_not_do(working, include, added, notice):
-    result = chosen(working, include)
+    result = side_files_of(working, include)
     assert result.copied == sorted([*NEEDED, *added]) and notice in result.notices[-1]
 
 
@@ -183,7 +183,7 @@ def test_linked_folders_are_followed_inside_and_named_otherwise(source, tmp_path
     links = {"audio_tokenizer": "store/v1", "speech_tokenizer": "../far", "self": ".", "a/b": "../b", "b/a": "../a"}
     for name, target in (links | {"vocab.json": "gone", "circle": "circle"}).items():
         (source / name).symlink_to(target)
-    result = chosen(source, "speech_tokenizer")
+    result = side_files_of(source, "speech_tokenizer")
     assert result.copied == ["audio_tokenizer/model.safetensors"]
     assert "a/b/a/, b/a/b/, self/, speech_tokenizer/, circle, vocab.json." in result.notices[0]
 
@@ -191,13 +191,13 @@ def test_linked_folders_are_followed_inside_and_named_otherwise(source, tmp_path
 def test_a_source_of_links_gives_only_files_of_the_same_name(working, tmp_path):
     links = tmp_path / "links"
     shutil.copytree(working, links, copy_function=lambda target, link: (tmp_path / link).symlink_to(target))
-    assert chosen(links) == chosen(working)
+    assert side_files_of(links) == side_files_of(working)
     write(tmp_path, {"elsewhere/merges.txt": ""})
     planted = {"tokenizer.json": working / "notes.md", "merges.txt": tmp_path / "elsewhere/merges.txt"}
     for name, target in planted.items():
         (links / name).unlink()
         (links / name).symlink_to(target)
-    result = chosen(links, list(planted))
+    result = side_files_of(links, list(planted))
     assert result.copied == sorted(NEEDED.keys() - planted) and "merges.txt, tokenizer.json" in result.notices[0]
 
 
@@ -206,18 +206,18 @@ def test_a_link_to_a_secret_inside_the_folder_is_not_followed(source):
     write(source, dict.fromkeys(targets.values(), ""))
     for name, target in targets.items():
         (source / name).symlink_to(target)
-    assert chosen(source).copied == ["a.jinja", "merges.txt"]
+    assert side_files_of(source).copied == ["a.jinja", "merges.txt"]
 
 
 def test_a_sub_model_that_was_not_pulled_is_refused(source):
     write(source, {"audio_tokenizer/model.safetensors": "version https://git-lfs.github.com/spec/v1"})
     with pytest.raises(MoeconvError, match="git lfs pull"):
-        chosen(source)
+        side_files_of(source)
 
 
 def test_an_odd_name_stays_on_one_line(source):
     write(source, {"a\nb\x1b": ""})
-    assert chosen(source).notices[0].isprintable()
+    assert side_files_of(source).notices[0].isprintable()
 
 
 @pytest.mark.parametrize("name", ["adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"])

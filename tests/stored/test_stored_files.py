@@ -53,7 +53,8 @@ def test_an_unfinished_conversion_resumes(tmp_path):
         os.utime(path, (1_700_000_000, 1_700_000_000))  # as they were when the sample was made
     shutil.copytree(V1 / "unfinished", tmp_path / "out" / ".moeconv-partial")
     options = {"format": "nvfp4", "device": "cpu"}
-    moeconv.quantize(source, tmp_path / "out", **options, progress=(notices := Notices()))
+    notices = Notices()
+    moeconv.quantize(source, tmp_path / "out", **options, progress=notices)
     moeconv.quantize(source, tmp_path / "clean", **options)
     assert "Resuming" in notices.text and "checksum" not in notices.text
     assert_same_tensors(load(tmp_path / "out"), load(tmp_path / "clean"))

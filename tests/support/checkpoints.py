@@ -14,18 +14,19 @@ EXPERT = "model.layers.1.mlp.experts.2"
 def qwen_tensors(layers=2, experts=4, hidden=256, intermediate=128, dtype=torch.bfloat16, seed=0, device="cpu"):
     generator = torch.Generator(device).manual_seed(seed)
     shapes = {"model.embed_tokens": (64, hidden), "model.norm": (hidden,), "lm_head": (64, hidden)}
-    for layer in (f"model.layers.{at}" for at in range(layers)):
+    for layer in (f"model.layers.{index}" for index in range(layers)):
         shapes |= {f"{layer}.self_attn.{name}_proj": (hidden, hidden) for name in "qkvo"}
         shapes |= {f"{layer}.self_attn.{name}_norm": (64,) for name in "qk"}
         shapes |= {f"{layer}.{name}_layernorm": (hidden,) for name in ("input", "post_attention")}
         shapes[f"{layer}.mlp.gate"] = (experts, hidden)
-        for expert in (f"{layer}.mlp.experts.{at}" for at in range(experts)):
+        for expert in (f"{layer}.mlp.experts.{index}" for index in range(experts)):
             shapes |= {f"{expert}.{name}_proj": (intermediate, hidden) for name in ("gate", "up")}
             shapes[f"{expert}.down_proj"] = (hidden, intermediate)
-    return {
-        f"{name}.weight": (torch.randn(shape, generator=generator, device=device) * 0.03 + (len(shape) == 1)).to(dtype)
-        for name, shape in shapes.items()
-    }
+    tensors = {}
+    for name, shape in shapes.items():
+        mean = 1.0 if len(shape) == 1 else 0.0  # A vector is a norm's gain.
+        tensors[f"{name}.weight"] = (torch.randn(shape, generator=generator, device=device) * 0.03 + mean).to(dtype)
+    return tensors
 
 
 def qwen_config(layers=2, experts=4, hidden=256, intermediate=128, **_):
@@ -59,10 +60,10 @@ def save(folder, tensors, config, shards=1):
     folder.mkdir(parents=True, exist_ok=True)
     for stale in folder.glob("model*.safetensors*"):
         stale.unlink()
-    names = [
-        f"model-{at + 1:05}-of-{shards:05}.safetensors" if shards > 1 else "model.safetensors" for at in range(shards)
-    ]
-    places = {name: names[at % shards] for at, name in enumerate(tensors)}
+    names = ["model.safetensors"]
+    if shards > 1:
+        names = [f"model-{number:05}-of-{shards:05}.safetensors" for number in range(1, shards + 1)]
+    places = {name: names[index % shards] for index, name in enumerate(tensors)}
     for shard in names:
         inside = {name: tensor.clone().contiguous() for name, tensor in tensors.items() if places[name] == shard}
         save_file(inside, folder / shard, {"format": "pt"})
@@ -84,16 +85,21 @@ def read_json(folder, name="config.json"):
     return json.loads(Path(folder, name).read_text())
 
 
-def declaration(folder):
+def quantization_config(folder):
     return read_json(folder)["quantization_config"]
 
 
+declaration = quantization_config  # SHIM: quantization_config
+
+
 def edited(source, folder, tensors=None, config=None):
-    """A copy after `tensors` and `config` have changed their dictionaries in place."""
-    values, settings = {name: tensor.clone() for name, tensor in load(source).items()}, read_json(source)
-    for change, subject in ((tensors, values), (config, settings)):
-        if change:
-            change(subject)
+    """Save a changed copy. `tensors` and `config` are functions that change those dictionaries in place."""
+    values = {name: tensor.clone() for name, tensor in load(source).items()}
+    settings = read_json(source)
+    if tensors:
+        tensors(values)
+    if config:
+        config(settings)
     return save(folder, values, settings)
 
 

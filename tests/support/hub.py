@@ -19,11 +19,15 @@ class Hub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.branches, self.private, self.commits, self.blobs = {}, {}, {}, {}
+        self.branches = {}  # by repository: the commit of each branch
+        self.private = {}  # by repository
+        self.commits = {}  # by commit: the content of each file
+        self.blobs = {}  # by SHA-256
         self.history = {}  # by commit: its title and its parent
         self.before = {}  # by route: a function to call once, before the next such request is answered
         self.faults = []  # (route, "drop" or a status, calls to let through first), each used once
-        self.calls, self.sent = Counter(), Counter()
+        self.calls = Counter()  # by route
+        self.sent = Counter()  # bytes, by file
         threading.Thread(target=self.serve_forever, kwargs={"poll_interval": 0.01}, daemon=True).start()
 
     def commit(self, repo, files, branch="main", title="Edit on the Hub"):
@@ -44,6 +48,7 @@ class Hub(ThreadingHTTPServer):
 
 
 class Handler(BaseHTTPRequestHandler):
+    dropping = False
     ROUTES = (
         ("GET", "/api/whoami-v2", "whoami"),
         ("POST", "/api/repos/create", "create"),
@@ -60,38 +65,53 @@ class Handler(BaseHTTPRequestHandler):
     )
 
     def dispatch(self):
-        hub, path = self.server, unquote(urlsplit(self.path).path)
+        hub = self.server
         self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        routes = (
-            (name, re.fullmatch(pattern, path)) for methods, pattern, name in self.ROUTES if self.command in methods
-        )
-        route, match = next(((name, match) for name, match in routes if match), (None, None))
+        route, arguments = self.find_route()
         if route is None:
             return self.reply({}, 404)
         hub.calls[route] += 1
         if route in hub.before:
             hub.before.pop(route)()
-        self.dropping = False
-        for fault in [each for each in hub.faults if each[0] == route and hub.calls[route] > each[2]][:1]:
-            if self.command != "HEAD":
-                hub.faults.remove(fault)
-                if fault[1] != "drop":
-                    return self.reply({"error": "planted"}, fault[1], {"Retry-After": "0"})
-                if route != "resolve":
-                    return None
-                self.dropping = True
-        token, given = self.headers.get("Authorization", "").removeprefix("Bearer "), match.groupdict()
+
+        fault = self.take_fault(route)
+        self.dropping = fault == "drop"
+        if self.dropping and route != "resolve":  # A download is dropped halfway, and anything else at once.
+            return None
+        if isinstance(fault, int):
+            return self.reply({"error": "planted"}, fault, {"Retry-After": "0"})
+
+        token = self.headers.get("Authorization", "").removeprefix("Bearer ")
         if token not in (WRITER, READER) and (route == "whoami" or self.command == "POST"):
             return self.reply({"error": "Invalid credentials"}, 401)
         if token == READER and self.command == "POST":
             return self.reply({"error": "No write access"}, 403)
-        if "repo" in given and given["repo"] not in hub.branches:
+        if "repo" in arguments and arguments["repo"] not in hub.branches:
             return self.reply({}, 404, {"X-Error-Code": "RepoNotFound"})
-        if "revision" in given:
-            given["revision"] = given["revision"] or "main"
-            if given["revision"] not in (*hub.branches[given["repo"]], *hub.commits):
+        if "revision" in arguments:
+            arguments["revision"] = arguments["revision"] or "main"
+            if arguments["revision"] not in (*hub.branches[arguments["repo"]], *hub.commits):
                 return self.reply({}, 404, {"X-Error-Code": "RevisionNotFound"})
-        return getattr(self, route)(hub, **given)
+        return getattr(self, route)(hub, **arguments)
+
+    def find_route(self):
+        """Return the name of the method that answers this request, and its arguments from the path."""
+        path = unquote(urlsplit(self.path).path)
+        for methods, pattern, name in self.ROUTES:
+            match = re.fullmatch(pattern, path)
+            if match and self.command in methods:
+                return name, match.groupdict()
+        return None, {}
+
+    def take_fault(self, route):
+        """Use up the first planted fault that is due, and return its status or "drop"."""
+        hub = self.server
+        for fault in list(hub.faults):
+            fault_route, kind, calls_to_let_through = fault
+            if fault_route == route and hub.calls[route] > calls_to_let_through and self.command != "HEAD":
+                hub.faults.remove(fault)
+                return kind
+        return None
 
     do_GET = do_HEAD = do_POST = do_PUT = dispatch
 
@@ -101,7 +121,10 @@ class Handler(BaseHTTPRequestHandler):
         for name, text in {"Content-Length": len(data), **dict(headers)}.items():
             self.send_header(name, str(text))
         self.end_headers()
-        data = b"" if self.command == "HEAD" else data[: len(data) // 2] if getattr(self, "dropping", False) else data
+        if self.command == "HEAD":
+            data = b""
+        elif self.dropping:
+            data = data[: len(data) // 2]
         self.wfile.write(data)
         return len(data)
 
@@ -127,7 +150,8 @@ class Handler(BaseHTTPRequestHandler):
     def create(self, hub):
         request = json.loads(self.body)
         repo = f"{request['organization']}/{request['name']}"
-        if not (exists := repo in hub.branches):
+        exists = repo in hub.branches
+        if not exists:
             hub.commit(repo, {".gitattributes": b""})
             hub.private[repo] = request.get("visibility") == "private" or bool(request.get("private"))
         self.reply({"url": f"{hub.url}/{repo}"}, 409 if exists else 200)
@@ -156,15 +180,16 @@ class Handler(BaseHTTPRequestHandler):
 
     def batch(self, hub, repo):
         objects = json.loads(self.body)["objects"]
-        for each in objects:
-            if each["oid"] not in hub.blobs:
-                each["actions"] = {"upload": {"href": f"{hub.url}/blobs/{each['oid']}"}}
+        for blob in objects:
+            if blob["oid"] not in hub.blobs:
+                blob["actions"] = {"upload": {"href": f"{hub.url}/blobs/{blob['oid']}"}}
         self.reply({"transfer": "basic", "objects": objects})
 
     def put(self, hub, name):
-        if sound := sha256(self.body) == name:
+        is_intact = sha256(self.body) == name
+        if is_intact:
             hub.blobs[name] = self.body
-        self.reply({}, 200 if sound else 400)
+        self.reply({}, 200 if is_intact else 400)
 
     def commit(self, hub, repo, revision):
         files = dict(hub.files(repo, revision))
@@ -184,12 +209,18 @@ class Handler(BaseHTTPRequestHandler):
 
     def resolve(self, hub, repo, revision, name):
         headers = {"X-Repo-Commit": hub.branches[repo].get(revision, revision)}
-        if (data := hub.files(repo, revision).get(name)) is None:
+        data = hub.files(repo, revision).get(name)
+        if data is None:
             return self.reply({}, 404, headers | {"X-Error-Code": "EntryNotFound"})
-        headers["ETag"], status = f'"{sha256(data)}"', 200
-        if span := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", "")):
-            start, stop = int(span[1]), int(span[2] or len(data) - 1) + 1
-            headers["Content-Range"], data, status = f"bytes {start}-{stop - 1}/{len(data)}", data[start:stop], 206
+        headers["ETag"] = f'"{sha256(data)}"'
+        status = 200
+        span = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
+        if span:
+            first = int(span[1])
+            last = int(span[2] or len(data) - 1)
+            headers["Content-Range"] = f"bytes {first}-{last}/{len(data)}"
+            data = data[first : last + 1]
+            status = 206
         hub.sent[name] += self.reply(data, status, headers)
 
 
