@@ -1,34 +1,38 @@
-"""The user's choices: which tensors get which format, rounded how, for which engine."""
+"""The user's choices: which tensors get which format, how they are rounded, and for which engine."""
 
-import json
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
 from moeconv import schema
+from moeconv.engines.registry import SERVING_ENGINES
 from moeconv.errors import MoeconvError, require_version
 from moeconv.models.dialects.registry import DIALECTS
-from moeconv.models.dialects.scheme import ENGINES
 from moeconv.numerics.formats import Format, all_formats, target_formats
 from moeconv.numerics.rounding import ROUNDINGS
 from moeconv.paths import typed_path
-from moeconv.schema import data_files
 
 RECIPE_VERSION = 1
-SAME, UNQUANTIZED = "same", "bf16"
-GROUPS = ("shared_experts", "attention", "dense")
+# These two may stand in place of a format's name for any group but the routed experts.
+SAME = "same"
+UNQUANTIZED = "bf16"
+_OTHER_GROUPS = ("shared_experts", "attention", "dense")
+# The fields of `Recipe` that are no keys of a recipe's file.
+_NOT_KEYS = ("origin", "calibrated")
 
 
 @dataclass(frozen=True)
 class Override:
-    pattern: str  # a glob over module names; a module's parent matches too
+    pattern: str  # a glob over the names of modules, or of their parents
     format: str
 
 
 @dataclass(frozen=True)
 class Recipe:
-    origin: str = "The options"  # leads each error
-    calibrated: bool = False  # whether there is text; like the origin, it is no key of a file
+    """docs/recipes.md explains each key."""
+
+    origin: str = "The options"  # where the recipe came from, to begin each error with
+    calibrated: bool = False  # whether there is text to calibrate on
     version: int = RECIPE_VERSION
     description: str = ""
     format: str | None = None  # of the routed experts
@@ -44,65 +48,83 @@ class Recipe:
     power_of_two_scales: bool | None = None  # None leaves it to the planner
 
     def settings(self) -> dict[str, Any]:
-        """What differs from the defaults, as a recipe file would spell it."""
-        default = Recipe(origin=self.origin, calibrated=self.calibrated, description=self.description)
-        values = vars(self) | {"overrides": [vars(override) for override in self.overrides]}
-        return {"version": self.version} | {key: values[key] for key in values if vars(self)[key] != vars(default)[key]}
+        """The version, and the keys that decide the output and differ from their defaults."""
+        settings: dict[str, Any] = {"version": self.version}
+        for key in fields(self):
+            value = getattr(self, key.name)
+            if key.name not in (*_NOT_KEYS, "description") and value != key.default:
+                settings[key.name] = value
+        if self.overrides:
+            settings["overrides"] = [asdict(override) for override in self.overrides]
+        return settings
 
     def as_toml(self) -> str:
-        settings = self.settings()
-        tables = [settings, *settings.pop("overrides", [])]
-        return "\n[[overrides]]\n".join(
-            "".join(f"{key} = {json.dumps(value)}\n" for key, value in table.items()) for table in tables
-        )
+        return schema.to_toml(self.settings())
 
     def format_named(self, name: str) -> Format | None:
+        """The format that a name in this recipe stands for. None means unquantized."""
         if name == UNQUANTIZED:
             return None
         fmt = target_formats()[str(self.format) if name == SAME else name]
-        return all_formats()[fmt.calibrated] if self.calibrated and fmt.calibrated else fmt
+        if self.calibrated and fmt.calibrated:
+            return all_formats()[fmt.calibrated]
+        return fmt
 
 
 def presets() -> dict[str, Recipe]:
-    return {name: _read(path, f"The recipe {name}") for name, path in data_files("recipes").items()}
+    """The recipes that ship with moeconv, by name."""
+    return {name: _read(path, f"The recipe {name}") for name, path in schema.data_files("recipes").items()}
 
 
 def load_recipe(recipe: str | Path | None, **flags: Any) -> Recipe:
-    """A preset or a file, with the flags that are set laid over it."""
-    if recipe is None:
-        base = Recipe()
-    elif (path := typed_path(recipe)).is_file() or path.suffix.lower() == ".toml" or len(path.parts) > 1:
-        base = _read(path, str(recipe))
-    else:
-        base = presets()[schema.choose(str(recipe), presets(), "The recipe")]
-    given = {key: value for key, value in flags.items() if value is not None}
-    result = replace(base, **{key: _spelled(key, value, f"The {key}") for key, value in given.items()})
+    """Read a preset or a file, if one is given, and let the flags that are not None replace its keys."""
+    result = _preset_or_file(recipe) if recipe is not None else Recipe()
+    for key, value in flags.items():
+        if value is not None:
+            result = replace(result, **{key: _chosen_value(key, value, f"The {key}")})
     if result.format is None:
         raise MoeconvError(f"Choose a format with --format or in the recipe: {', '.join(target_formats())}.")
     return result
 
 
+def _preset_or_file(recipe: str | Path) -> Recipe:
+    path = typed_path(recipe)
+    if path.is_file() or path.suffix.lower() == ".toml" or len(path.parts) > 1:
+        return _read(path, str(recipe))
+    known = presets()
+    return known[schema.choose(str(recipe), known, "The recipe")]
+
+
 def _read(path: Path, origin: str) -> Recipe:
     table = schema.lower_keys(schema.read_toml(path), origin)
     require_version(table.get("version", RECIPE_VERSION), RECIPE_VERSION, origin)
-    recipe = replace(schema.build(Recipe, table, f"{origin}: ", hidden=("origin", "calibrated")), origin=origin)
+    recipe = schema.build(Recipe, table, f"{origin}: ", hidden=_NOT_KEYS)
     for key in ("keep_first_layers", "keep_last_layers"):
         if getattr(recipe, key) < 0:
             raise MoeconvError(f"{origin}: {key} is negative. Give a number of layers.")
-    overrides = tuple(
-        Override(each.pattern.strip(), _spelled("dense", each.format, f"{origin}: overrides[{at}].format"))
-        for at, each in enumerate(recipe.overrides)
-    )
-    values = {key: _spelled(key, value, f"{origin}: {key}") for key, value in vars(recipe).items() if value is not None}
-    return replace(replace(recipe, **values), overrides=overrides)
+
+    values = {}
+    for key in _choices():
+        if getattr(recipe, key) is not None:
+            values[key] = _chosen_value(key, getattr(recipe, key), f"{origin}: {key}")
+    overrides = []
+    for index, override in enumerate(recipe.overrides):
+        format_name = schema.choose(override.format, _group_formats(), f"{origin}: overrides[{index}].format")
+        overrides.append(Override(override.pattern.strip(), format_name))
+    return replace(recipe, **values, origin=origin, overrides=tuple(overrides))
 
 
-def _spelled(key: str, value: Any, what: str) -> Any:
-    choices = {
-        "format": [*target_formats()],
-        "dialect": [*DIALECTS],
-        "engine": [*ENGINES],
-        "rounding": [*ROUNDINGS],
-        **{group: [*target_formats(), SAME, UNQUANTIZED] for group in GROUPS},
-    }
-    return schema.choose(value, choices[key], what) if key in choices else value
+def _chosen_value(key: str, value: Any, what: str) -> Any:
+    """For a key with choices, the choice that the user typed in any letter case. Other values stay as they are."""
+    choices = _choices().get(key)
+    return value if choices is None else schema.choose(value, choices, what)
+
+
+def _choices() -> dict[str, list[str]]:
+    choices = {"format": list(target_formats())}
+    choices |= dict.fromkeys(_OTHER_GROUPS, _group_formats())
+    return choices | {"dialect": list(DIALECTS), "engine": list(SERVING_ENGINES), "rounding": list(ROUNDINGS)}
+
+
+def _group_formats() -> list[str]:
+    return [*target_formats(), SAME, UNQUANTIZED]

@@ -10,7 +10,8 @@ from moeconv.engines.transformers import Transformers
 from moeconv.engines.trtllm import Trtllm
 from moeconv.engines.vllm import Vllm
 
-EngineName = Literal["vllm", "sglang", "trtllm", "transformers"]
+ServingEngineName = Literal["vllm", "sglang", "trtllm"]
+EngineName = Literal[ServingEngineName, "transformers"]
 ENGINES: dict[str, Engine] = {engine.name: engine for engine in (Vllm(), Sglang(), Trtllm(), Transformers())}
 ENGINE_NAMES = {name: engine.title for name, engine in ENGINES.items()}  # SHIM: ENGINES[name].title
 

@@ -1,6 +1,6 @@
-"""Between stored weights, in any spelling, and stacks in memory.
+"""Moves matrices between stored weights, in any scheme, and `[experts, out, in]` stacks in memory.
 
-A stack is either several 2-D weights of one kind, or the range `chosen` of a single 3-D weight.
+A stack comes from several 2-D weights that are stored alike, or from the range `experts` of a single 3-D weight.
 """
 
 import math
@@ -10,104 +10,136 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from moeconv.models.dialects.registry import DIALECTS
 from moeconv.models.dialects.scheme import SCALARS
 from moeconv.models.dialects.stored import StoredWeight
-from moeconv.numerics.tensor import CODE_DTYPES, SCALE_DTYPES, Matrices, QuantizedTensor, dequantize
-from moeconv.storage.header import TensorInfo
-from moeconv.storage.tensors import TORCH_DTYPES, read_stack, rows_of
+from moeconv.numerics.tensor import Matrices, QuantizedTensor, dequantize
+from moeconv.storage.header import TensorInfo, rows_of
+from moeconv.storage.tensors import CPU, TORCH_DTYPES, read_stack
 
 # Places in the output, and the tensor whose bytes fill them in order.
 Piece = tuple[list[TensorInfo], Tensor]
+# By name, the output's tensors with their shards and offsets.
 Placed = Mapping[str, TensorInfo]
-_WORTH_A_READ = 8 * 2**20
+# A matrix of this size is worth a read of its own.
+_LARGE_MATRIX_BYTES = 8 * 2**20
+
+
+def load_weight(folder: Path, weight: StoredWeight, device: torch.device | None = None) -> Tensor:
+    """One whole weight of any shape, decoded to float32."""
+    return dequantize(load_matrices(folder, [weight], device or CPU)).float().view(weight.shape)
 
 
 def load_matrices(
-    folder: Path, weights: Sequence[StoredWeight], device: torch.device, chosen: range | None = None
+    folder: Path, weights: Sequence[StoredWeight], device: torch.device, experts: range | None = None
 ) -> Matrices:
     first = weights[0]
-    shape = (len(chosen or weights), *first.shape[1 if chosen else 0 :])
+    shape = (len(experts), *first.shape[1:]) if experts else (len(weights), *first.shape)
 
     def read(part: str) -> Tensor:
-        return read_stack(folder, _spans([weight.parts[part] for weight in weights], first, chosen), device)
+        tensors = [weight.parts[part] for weight in weights]
+        return read_stack(folder, _places(tensors, first, experts), device)
 
-    if first.format is None:
+    if first.scheme is None:
         return read("values").view(shape)
-    coding, scales = first.format.coding, None
-    if coding.scale_type:
-        scales = _retype(read("block_scales"), SCALE_DTYPES[coding.scale_type]).view(coding.scales_shape(shape))
-    codes = read("codes").view(CODE_DTYPES[coding.element_type]).view(coding.codes_shape(shape))
-    return QuantizedTensor(first.format, codes, scales, load_scalars(folder, weights, "global_scale", device, chosen))
+    dialect, fmt = DIALECTS[first.scheme.dialect], first.scheme.format
+    coding = fmt.coding
+
+    def load_part(part: str, dtype: str, part_shape: tuple[int, ...]) -> Tensor:
+        return _with_dtype(dialect.load_part(first, part, read(part)), TORCH_DTYPES[dtype]).reshape(part_shape)
+
+    parts = {}
+    if coding.scale:
+        parts["block_scales"] = load_part("block_scales", coding.scale.stored_dtype, coding.scales_shape(shape))
+    if "zero_points" in first.parts:
+        parts["zero_points"] = load_part("zero_points", "F32", coding.scales_shape(shape))
+    return QuantizedTensor(
+        fmt,
+        codes=load_part("codes", coding.element.stored_dtype, coding.codes_shape(shape)),
+        global_scale=load_scalars(folder, weights, "global_scale", device, experts),
+        **parts,
+    )
 
 
 def load_interleaved(
     folder: Path, stacks: Mapping[str, Sequence[StoredWeight]], device: torch.device
-) -> dict[str, Tensor] | None:
-    """Small, plain 2-D weights, in a few large reads: expert by expert, as files hold them. None for any others."""
-    if any(weights[0].format for weights in stacks.values()):
-        return None
-    first = {name: weights[0].parts["values"] for name, weights in stacks.items()}
-    (_, size), *unlike = {(tensor.dtype, tensor.nbytes) for tensor in first.values()}
-    if unlike or size > _WORTH_A_READ:
-        return None
-    order = sorted(stacks, key=lambda name: first[name].offset)
-    tensors = [
-        weight.parts["values"] for expert in zip(*map(stacks.__getitem__, order), strict=True) for weight in expert
-    ]
-    values = read_stack(folder, tensors, device).view(len(tensors) // len(order), len(order), -1)
-    return {name: values[:, at].unflatten(1, first[name].shape) for at, name in enumerate(order)}
+) -> dict[str, Tensor]:
+    """Read all projections of small, unquantized experts at once. The result is empty for any other experts.
+
+    Files hold them expert by expert, so this takes a few large reads where one for each matrix would be slow.
+    """
+    if any(weights[0].scheme for weights in stacks.values()):
+        return {}
+    first = {projection: weights[0].parts["values"] for projection, weights in stacks.items()}
+    are_alike = len({(tensor.dtype, tensor.nbytes) for tensor in first.values()}) == 1
+    if not are_alike or first["up"].nbytes > _LARGE_MATRIX_BYTES:
+        return {}
+    file_order = sorted(stacks, key=lambda projection: first[projection].offset)
+    by_expert = zip(*(stacks[projection] for projection in file_order), strict=True)
+    tensors = [weight.parts["values"] for expert in by_expert for weight in expert]
+    values = read_stack(folder, tensors, device).view(len(stacks["up"]), len(file_order), -1)
+    return {name: values[:, position].unflatten(1, first[name].shape) for position, name in enumerate(file_order)}
 
 
 def load_scalars(
-    folder: Path, weights: Sequence[StoredWeight], part: str, device: torch.device, chosen: range | None = None
+    folder: Path, weights: Sequence[StoredWeight], part: str, device: torch.device, experts: range | None = None
 ) -> Tensor | None:
-    """One multiplier per matrix, or None unless every weight has this part."""
+    """A global or input scale for each matrix, as a float32 multiplier. None unless every weight has this part."""
     first = weights[0]
     if first.scheme is None or any(part not in weight.parts for weight in weights):
         return None
     values = read_stack(folder, [weight.parts[part] for weight in weights], device).flatten().float()
-    if chosen:
-        values = values.expand(first.shape[0])[chosen.start : chosen.stop].contiguous()
+    if experts:  # a stacked weight has one scalar for each expert, or one for all
+        values = values.expand(first.shape[0])[experts.start : experts.stop].contiguous()
     return values.reciprocal() if first.scheme.reciprocal else values
 
 
 def matrix_pieces(
-    weights: Sequence[StoredWeight], matrices: Matrices, placed: Placed, chosen: range | None = None
+    weights: Sequence[StoredWeight], matrices: Matrices, placed: Placed, experts: range | None = None
 ) -> Iterator[Piece]:
-    """Everything but the input scales."""
+    """What to write for every part of these weights but their input scales."""
     first = weights[0]
-    for part, stored in first.parts.items():
-        if part == "global_scale":
-            yield from scalar_pieces(weights, part, getattr(matrices, part), placed, chosen)
-        elif part not in SCALARS:
-            places = _spans([placed[weight.parts[part].name] for weight in weights], first, chosen)
-            values = dequantize(matrices, TORCH_DTYPES[stored.dtype]) if part == "values" else getattr(matrices, part)
-            yield places, stored_part(first, part, values)
+    for part, tensor in first.parts.items():
+        if part == "input_scale":
+            continue
+        values = dequantize(matrices, TORCH_DTYPES[tensor.dtype]) if part == "values" else getattr(matrices, part)
+        yield _piece(weights, part, values, placed, experts)
 
 
 def scalar_pieces(
-    weights: Sequence[StoredWeight], part: str, values: Tensor, placed: Placed, chosen: range | None = None
+    weights: Sequence[StoredWeight], part: str, values: Tensor, placed: Placed, experts: range | None = None
 ) -> Iterator[Piece]:
-    first = weights[0]
-    if first.scheme and part in first.parts:
-        places = _spans([placed[weight.parts[part].name] for weight in weights], first, chosen)
-        yield places, stored_part(first, part, values)
+    """What to write for one scalar part. There is nothing if the weights' scheme does not store it."""
+    if part in weights[0].parts:
+        yield _piece(weights, part, values, placed, experts)
 
 
 def stored_part(weight: StoredWeight, part: str, values: Tensor) -> Tensor:
-    """From the one convention in memory to the spelling's."""
-    divides = part in SCALARS and weight.scheme is not None and weight.scheme.reciprocal
-    return _retype(values.reciprocal() if divides else values, TORCH_DTYPES[weight.parts[part].dtype])
+    """Turn one part of a stack from moeconv's convention into that of the weight's scheme."""
+    if weight.scheme:
+        if part in SCALARS and weight.scheme.reciprocal:
+            values = values.reciprocal()
+        values = DIALECTS[weight.scheme.dialect].store_part(weight, part, values)
+    return _with_dtype(values, TORCH_DTYPES[weight.parts[part].dtype])
 
 
-def _spans(tensors: list[TensorInfo], weight: StoredWeight, chosen: range | None) -> list[TensorInfo]:
-    if not chosen:
+def _piece(weights: Sequence[StoredWeight], part: str, values: Tensor, placed: Placed, experts: range | None) -> Piece:
+    tensors = [placed[weight.parts[part].name] for weight in weights]
+    return _places(tensors, weights[0], experts), stored_part(weights[0], part, values)
+
+
+def _places(tensors: list[TensorInfo], weight: StoredWeight, experts: range | None) -> list[TensorInfo]:
+    """The tensors themselves, or the bytes of these experts within a stacked weight's one tensor."""
+    if not experts:
         return tensors
     (whole,) = tensors
-    by_matrix = whole._replace(shape=(weight.shape[0], math.prod(whole.shape) // weight.shape[0]))
-    return [rows_of(by_matrix, chosen.start, chosen.stop)]
+    count = weight.shape[0]
+    by_expert = whole._replace(shape=(count, math.prod(whole.shape) // count))
+    return [rows_of(by_expert, experts.start, experts.stop)]
 
 
-def _retype(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """Bytes keep their bits under any one-byte dtype; wider scales keep their values."""
-    return tensor.view(dtype) if tensor.itemsize == dtype.itemsize == 1 else tensor.to(dtype)
+def _with_dtype(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Bytes keep their bits under any one-byte dtype. Wider numbers keep their values."""
+    if tensor.itemsize == dtype.itemsize == 1:
+        return tensor.view(dtype)
+    return tensor.to(dtype)

@@ -1,26 +1,30 @@
-"""What a checkpoint holds, from its config and headers."""
+"""A checkpoint seen as a model. Opening one reads only its config and headers."""
+
+from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-
-import torch
-from torch import Tensor
+from typing import TYPE_CHECKING
 
 from moeconv.errors import MoeconvError, listing
 from moeconv.models.activation import Activation
+from moeconv.models.dialects.grouping import group_weights
 from moeconv.models.dialects.modelopt import QUANT_FILE, ModelOpt, config_in_file
 from moeconv.models.dialects.registry import QuantizationConfig, read_quantization_config
-from moeconv.models.dialects.stored import StoredWeight, group_weights
+from moeconv.models.dialects.stored import StoredWeight
 from moeconv.models.families.config import ModelConfig
-from moeconv.models.families.family import STANDARD, Family, family_of
+from moeconv.models.families.family import STANDARD, Family
+from moeconv.models.families.registry import family_of
 from moeconv.models.families.structure import Layer, MlpSpec, find_layers
-from moeconv.models.matrices import load_matrices
 from moeconv.models.stored_mlp import StoredMlp
-from moeconv.numerics.tensor import dequantize
 from moeconv.storage.checkpoint import Checkpoint, open_checkpoint
 from moeconv.storage.header import TensorInfo
 from moeconv.storage.hub import locate
-from moeconv.storage.tensors import CPU
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
 
 
 @dataclass(frozen=True)
@@ -29,20 +33,22 @@ class Model:
     config: ModelConfig
     family: Family
     activation: Activation
-    quantization: QuantizationConfig | None
-    weights: dict[str, StoredWeight]
+    quantization: QuantizationConfig | None  # None if the checkpoint is not quantized
+    weights: dict[str, StoredWeight]  # by the names that they would have unquantized
     layers: list[Layer]
 
     @property
     def folder(self) -> Path:
         return self.checkpoint.files.folder
 
-    @property
+    @cached_property
     def formats(self) -> list[str]:
+        """The names of the formats in which weights are stored."""
         return sorted({weight.scheme.format_name for weight in self.weights.values() if weight.scheme})
 
     @property
     def routed(self) -> list[tuple[Layer, MlpSpec]]:
+        """Each layer that has routed experts, with those experts."""
         return [(layer, layer.routed) for layer in self.layers if layer.routed]
 
     @property
@@ -52,14 +58,17 @@ class Model:
     def stored(self, mlp: MlpSpec) -> StoredMlp:
         return StoredMlp(mlp, self.family, self.activation, self.weights)
 
-    def read(self, name: str, device: torch.device = CPU) -> Tensor | None:
-        """A small tensor as float32, or None if the model has none of that name."""
-        if (weight := self.weights.get(name)) is None:
-            return None
-        return dequantize(load_matrices(self.folder, [weight], device)).float().view(weight.shape)
+    def read(self, name: str, device: torch.device | None = None) -> Tensor | None:
+        """Read a whole weight as float32, by default to the CPU. Returns None if the model has none of that name."""
+        from moeconv.models.matrices import load_weight  # this imports torch
 
-    def require(self, name: str, remedy: str, device: torch.device = CPU) -> Tensor:
-        if (tensor := self.read(name, device)) is None:
+        weight = self.weights.get(name)
+        return None if weight is None else load_weight(self.folder, weight, device)
+
+    def require(self, name: str, remedy: str, device: torch.device | None = None) -> Tensor:
+        """As `read`, but an absent weight raises `MoeconvError` with this remedy."""
+        tensor = self.read(name, device)
+        if tensor is None:
             raise MoeconvError(f"{name} is absent. {remedy}")
         return tensor
 
@@ -67,13 +76,14 @@ class Model:
         """The quantization settings that may make the model compute something else than its decoded weights do."""
         if self.quantization is None:
             return []
-        dialect, files = self.quantization.dialect, self.checkpoint.files
-        unknown = dialect.unknown_settings(self.quantization.config)
+        files = self.checkpoint.files
+        unknown = self.quantization.dialect.unknown_settings(self.quantization.config)
         if QUANT_FILE in files.sizes:
             unknown += ModelOpt().unknown_settings(config_in_file(files.read_json(QUANT_FILE)))
         return list(dict.fromkeys(unknown))
 
     def require_understood(self) -> None:
+        """Raises `MoeconvError` if there is an unknown setting."""
         if unknown := self.unknown_settings():
             raise MoeconvError(
                 f"The quantization config of {self.checkpoint.files.label} sets {listing(unknown)}, which moeconv "
@@ -82,6 +92,7 @@ class Model:
             )
 
     def notices(self) -> list[str]:
+        """What the user should know before converting this model."""
         notices = []
         if self.quantization and self.quantization.is_rotated:
             notices.append(
@@ -89,10 +100,9 @@ class Model:
                 "The output is rotated too, and cannot be compared with the unrotated model by `verify --source`."
             )
         if self.family is STANDARD:
-            model_type = next(iter(self.config.model_types), "not given")
             notices.append(
-                f"The model_type {model_type} is unknown. Its experts have the standard names, so they are read as "
-                "SwiGLU gate, up and down. If they compute something else, describe them in a file for --family."
+                f"The model_type {self.config.model_type} is unknown. Its experts have the standard names, so they are "
+                "read as SwiGLU gate, up and down. If they compute something else, describe them in a file for --family."
             )
         if self.config.mtp_layers and not any(layer.is_mtp for layer in self.layers):
             notices.append(
@@ -103,8 +113,13 @@ class Model:
 
 
 def read_model(checkpoint: Checkpoint, family: Family | Path | None = None) -> Model:
-    config = ModelConfig(checkpoint.config)
-    family = family if isinstance(family, Family) else family_of(config, family)
+    """Find the weights and the layers. `family` may be a `--family` file, and by default the config decides.
+
+    Raises `Malformed` for a broken checkpoint, and `MoeconvError` for one that moeconv cannot read.
+    """
+    if not isinstance(family, Family):
+        family = family_of(ModelConfig(checkpoint.config), family)
+    config = ModelConfig(checkpoint.config, family.config_keys)
     quantization = read_quantization_config(checkpoint)
     weights = group_weights(checkpoint.tensors, quantization)
     layers = find_layers(family, config, {name: weight.shape for name, weight in weights.items()})
@@ -116,4 +131,5 @@ def read_model(checkpoint: Checkpoint, family: Family | Path | None = None) -> M
 
 
 def open_model(model: str | Path, revision: str | None = None, family: str | Path | None = None) -> Model:
+    """Open a folder or a Hub id. For a Hub id, no weights are downloaded yet."""
     return read_model(open_checkpoint(locate(model, revision)), Path(family) if family else None)

@@ -1,29 +1,32 @@
 """How a layer chooses its experts."""
 
-from dataclasses import dataclass
-from typing import Literal
+from __future__ import annotations
 
-from torch import Tensor
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 @dataclass(frozen=True)
 class Routing:
-    """A family's rule."""
+    """A family's rule for turning the router's logits into experts and their weights."""
 
     scores: Literal["softmax", "sigmoid"] = "softmax"
-    choice_bias: str | None = None  # added to the scores for choosing, not for weighing
-    groups: Literal["best", "best-two"] | None = None  # what ranks a group of experts
-    renormalize: Literal["config", "always", "never"] = "config"  # `norm_topk_prob`
-    scaled: bool = False  # by `routed_scaling_factor`
-    weighs_input: bool = False
+    choice_bias: str | None = None  # a tensor that is added to the scores to choose experts, but not to weigh them
+    groups: Literal["best", "best-two"] | None = None  # which of its experts' scores rank a group
+    renormalize: Literal["config", "always", "never"] = "config"  # "config" follows `norm_topk_prob`
+    scaled: bool = False  # whether the weights are multiplied by `routed_scaling_factor`
+    weighs_input: bool = False  # whether the weights multiply an expert's input, instead of its output
 
 
 @dataclass(frozen=True)
 class Router:
-    """One layer's rule, with its weights and the config's numbers."""
+    """One layer's router: the family's rule, with the layer's tensors and the config's numbers."""
 
     rule: Routing
-    weight: Tensor
+    weight: Tensor  # [experts, hidden]
     top_k: int
     bias: Tensor | None = None
     choice_bias: Tensor | None = None

@@ -1,81 +1,102 @@
-"""Plans the jobs that round nothing new: `convert` and `dequantize`."""
+"""Plans `convert` and `dequantize`, which round no weight to a new format."""
 
 from collections import defaultdict
 from dataclasses import replace
 
-from moeconv.conversion.planning.dialect_choice import choose_dialect, scope_of
-from moeconv.conversion.planning.plan import Plan, assemble, declare, with_copies
-from moeconv.conversion.planning.quantization import kv_cache_scales, serve_flags
-from moeconv.conversion.planning.targets import decode_rest, quantized_mlps
+from moeconv.conversion.planning.configs import (
+    kv_cache_scales,
+    kv_cache_warnings,
+    quantized_configs,
+    unquantized_configs,
+)
+from moeconv.conversion.planning.dialect_choice import DialectChoice, Scope, choose_dialect
+from moeconv.conversion.planning.plan import Plan, assemble, with_copies
+from moeconv.conversion.planning.selection import Assignment
+from moeconv.conversion.planning.serving import engines_that_build_mtp_unquantized, plan_serving
+from moeconv.conversion.planning.targets import decode_rest, quantized_mlp
 from moeconv.conversion.planning.work import ExpertsWork, LinearsWork, Work, planned_weight
 from moeconv.errors import MoeconvError
-from moeconv.models.dialects.registry import with_quantization_config
 from moeconv.models.dialects.scheme import StorageScheme
 from moeconv.models.dialects.stored import StoredWeight
 from moeconv.models.fused_modules import list_fused_modules
 from moeconv.models.model import Model
 from moeconv.models.stored_mlp import StoredMlp
-from moeconv.storage.checkpoint import CONFIG
-from moeconv.storage.output import json_bytes
 
 
 def plan_dequantization(model: Model, max_shard_size: int | str | None) -> Plan:
     _require_quantized(model)
-    dropped, warnings = kv_cache_scales(model)
+    dropped = kv_cache_scales(model)
     works = with_copies(model.checkpoint, decode_rest(model, []), dropped)
-    configs = {CONFIG: json_bytes(with_quantization_config(model.checkpoint.config, None))}
-    return assemble(model, works, configs, max_shard_size, warnings)
+    return assemble(model, works, unquantized_configs(model), max_shard_size, kv_cache_warnings(dropped))
 
 
 def plan_conversion(model: Model, dialect: str | None, engine: str | None, max_shard_size: int | str | None) -> Plan:
+    """Plan a move to this dialect, or to one that this engine loads. Every weight keeps its format."""
     _require_quantized(model)
-    units = list_fused_modules(model)
-    for unit in units:
-        unit.format = model.weights[unit.weights[0]].format
-    quantized = [weight for weight in model.weights.values() if weight.scheme]
-    in_order = [unit.format for unit in units if unit.group == "format"] + [each.format for each in quantized]
-    routed = {name for unit in units if unit.group == "format" for name in unit.weights}
-    scope = replace(scope_of(units), linears=any(weight.name not in routed for weight in quantized))
-    choice = choose_dialect([*filter(None, dict.fromkeys(in_order))], model.family, dialect, engine, scope)
+    assignments = [Assignment(fused, model.weights[fused.weights[0]].format) for fused in list_fused_modules(model)]
+    quantized = [(weight, weight.scheme.format) for weight in model.weights.values() if weight.scheme]
+    routed_weights = {name for _, mlp in model.routed for name in mlp.all_weights()}
+
+    formats = [item.format for item in assignments if item.format and item.fused.is_routed]
+    formats += [fmt for _, fmt in quantized]
+    scope = replace(Scope.of(assignments), linears=any(weight.name not in routed_weights for weight, _ in quantized))
+    choice = choose_dialect(list(dict.fromkeys(formats)), model.family, dialect, engine, scope)
+    _require_loadable_mtp_layers(assignments, choice)
 
     works: list[Work] = []
     modules: dict[StorageScheme, list[str]] = defaultdict(list)
-    for unit in units:
-        if not unit.format:
-            continue
-        scheme = choice.schemes[unit.format]
-        if unit.layer.is_mtp and scheme.unquantized_mtp:
-            raise MoeconvError(
-                f"{unit.layer.name} is a quantized MTP layer, which SGLang misreads in the {choice.dialect} dialect. "
-                f"Use `moeconv quantize --format {unit.format.name}`: it decodes that layer and keeps the other codes."
-            )
-        if unit.spec and unit.group == "format":
-            modules[scheme].append(unit.spec.module)
-            if unit.spec.stacked:
-                require_splittable(model.stored(unit.spec))
-                works.append(ExpertsWork(unit.layer, model.stored(unit.spec), quantized_mlps(model, unit.spec, scheme)))
-    for weight in quantized:
-        scheme = choice.schemes[weight.scheme.format]  # type: ignore[union-attr]
+    for layer, mlp in model.routed:
+        source = model.stored(mlp)
+        if fmt := model.weights[mlp.all_weights()[0]].format:
+            modules[choice.schemes[fmt]].append(mlp.module)
+            if mlp.stacked:
+                require_splittable(source)
+                works.append(ExpertsWork(layer, source, quantized_mlp(model, mlp, choice.schemes[fmt])))
+    for weight, fmt in quantized:
+        is_routed = weight.name in routed_weights
         if len(weight.shape) == 2:
-            works.append(LinearsWork((weight,), (_moved(weight, scheme, weight.name in routed),)))
-        if weight.name not in routed:
-            modules[scheme].append(weight.module)
+            works.append(LinearsWork((weight,), (_moved_weight(weight, choice.schemes[fmt], is_routed),)))
+        if not is_routed:
+            modules[choice.schemes[fmt]].append(weight.module)
+    dropped = kv_cache_scales(model)
+    works = with_copies(model.checkpoint, works, dropped)
 
-    dropped, warnings = kv_cache_scales(model)
-    if any("input_scale" in each.suffixes for each in modules) and any(
-        "input_scale" not in each.parts for each in quantized
-    ):
+    warnings = kv_cache_warnings(dropped)
+    stores_input_scales = any("input_scale" in scheme.suffixes for scheme in modules)
+    if stores_input_scales and any("input_scale" not in weight.parts for weight, _ in quantized):
         warnings.append(
             "The source has no input scales, which SGLang wants for Mixtral and on Blackwell. "
             "`moeconv quantize` in the same format keeps the codes and estimates them."
         )
-    works = with_copies(model.checkpoint, works, dropped)
+    serving = plan_serving(model, assignments, choice, engine)
     power_of_two = model.quantization is not None and model.quantization.power_of_two
-    flags, serve_warnings = serve_flags(model, units, choice, engine)
-    return assemble(
-        model, works, declare(model, works, modules, power_of_two), max_shard_size, warnings + serve_warnings,
-        format=next(iter(choice.schemes)).name, dialect=choice.dialect, serve_flags=flags,
-    )  # fmt: skip
+    plan = assemble(
+        model,
+        works,
+        quantized_configs(model, works, modules, power_of_two),
+        max_shard_size,
+        warnings + serving.warnings,
+        format=choice.main_scheme.format_name,
+        dialect=choice.dialect,
+    )
+    return replace(plan, serve_flags=serving.flags)
+
+
+def require_splittable(stored: StoredMlp) -> None:
+    """Refuse stacked experts whose codes cannot be taken apart, or transposed, without decoding them."""
+    mlp = stored.spec
+    if not mlp.stacked:
+        return
+    (weight,) = stored.of("up")
+    block_height, block_width = 1, 1
+    if weight.format and weight.format.coding.block:
+        block_height, block_width = weight.format.coding.block
+    halves_share_a_block = mlp.intermediate % block_height != 0
+    cannot_transpose = mlp.transposed and block_height != block_width
+    if halves_share_a_block or cannot_transpose or "input_scale" in weight.parts:
+        raise MoeconvError(
+            f"{weight.name} is stacked in a way that cannot be split as it is. Use `moeconv quantize` instead."
+        )
 
 
 def _require_quantized(model: Model) -> None:
@@ -84,22 +105,23 @@ def _require_quantized(model: Model) -> None:
         raise MoeconvError(f"{model.checkpoint.files.label} holds no quantized weights. Use `moeconv quantize`.")
 
 
-def require_splittable(stored: StoredMlp) -> None:
-    """Refuse fused experts whose codes cannot be taken apart, or turned, without decoding them."""
-    mlp, weight = stored.spec, stored.of("up")[0]
-    height, width = (weight.format and weight.format.coding.block) or (1, 1)
-    cuts_blocks = mlp.intermediate % height or (mlp.transposed and height != width)
-    if mlp.stacked and (cuts_blocks or "input_scale" in weight.parts):
-        raise MoeconvError(
-            f"{weight.name} is fused in a way that cannot be split as it is. Use `moeconv quantize` instead."
-        )
+def _require_loadable_mtp_layers(assignments: list[Assignment], choice: DialectChoice) -> None:
+    for assignment in assignments:
+        layer, fmt = assignment.fused.layer, assignment.format
+        if fmt and layer.is_mtp and (engines := engines_that_build_mtp_unquantized([choice.schemes[fmt]])):
+            raise MoeconvError(
+                f"{layer.name} is a quantized MTP layer, which {engines} misreads in the {choice.dialect} dialect. "
+                f"Use `moeconv quantize --format {fmt.name}`: it decodes that layer and keeps the other codes."
+            )
 
 
-def _moved(weight: StoredWeight, scheme: StorageScheme, routed: bool) -> StoredWeight:
-    optional = routed and scheme.format.activations != "static"
-    if "input_scale" in scheme.suffixes and not optional and "input_scale" not in weight.parts:
+def _moved_weight(weight: StoredWeight, scheme: StorageScheme, is_routed: bool) -> StoredWeight:
+    has_input_scale = "input_scale" in weight.parts
+    # The engines can do without the input scales of routed experts whose format does not quantize activations.
+    is_optional = is_routed and scheme.format.activations != "static"
+    if "input_scale" in scheme.suffixes and not has_input_scale and not is_optional:
         raise MoeconvError(
             f"{weight.module} has no input scale, which {scheme.format_name} needs. "
             "Use `moeconv quantize`: it keeps the codes and estimates the input scales."
         )
-    return planned_weight(weight.name, weight.shape, scheme, "input_scale" in weight.parts)
+    return planned_weight(weight.name, weight.shape, scheme, has_input_scale)

@@ -1,91 +1,111 @@
-"""Picks a dialect in which the wanted formats load, or says why there is none."""
+"""Chooses a dialect in which the wanted formats load, or explains why there is none."""
 
 from dataclasses import dataclass
 
-from moeconv.engines.registry import ENGINE_NAMES
+from moeconv.conversion.planning.selection import Assignment
+from moeconv.engines.registry import ENGINES, SERVING_ENGINES
+from moeconv.engines.rules import Verdict
 from moeconv.errors import MoeconvError
 from moeconv.models.dialects.registry import DIALECTS
 from moeconv.models.dialects.scheme import StorageScheme, schemes_of
 from moeconv.models.families.family import Family
-from moeconv.models.fused_modules import FusedModules
 from moeconv.numerics.formats import Format, target_formats
 
 
 @dataclass(frozen=True)
-class Choice:
+class DialectChoice:
     dialect: str
-    schemes: dict[Format, StorageScheme]
-    engines: list[str]
+    schemes: dict[Format, StorageScheme]  # the routed experts' main format is first
+    engines: list[str]  # those that are not known to refuse the result
+    unknown_engines: list[str]  # those among them that are not known to load it either
+
+    @property
+    def main_scheme(self) -> StorageScheme:
+        return next(iter(self.schemes.values()))
 
 
 @dataclass(frozen=True)
 class Scope:
-    """What is quantized."""
+    """What is quantized. Some schemes can declare only the default: all routed experts, and nothing else."""
 
     all_experts: bool = True
     linears: bool = False
 
-
-def scope_of(units: list[FusedModules]) -> Scope:
-    all_experts = all(unit.format for unit in units if unit.group == "format")
-    return Scope(all_experts, any(unit.format for unit in units if unit.group != "format"))
+    @classmethod
+    def of(cls, assignments: list[Assignment]) -> "Scope":
+        return cls(
+            all_experts=all(assignment.format for assignment in assignments if assignment.fused.is_routed),
+            linears=any(assignment.format for assignment in assignments if not assignment.fused.is_routed),
+        )
 
 
 def choose_dialect(
     formats: list[Format], family: Family, dialect: str | None, engine: str | None, scope: Scope
-) -> Choice:
-    options = _options(formats, family, scope)
-    for option in options:
-        if dialect in (None, option.dialect) and engine in (None, *option.engines):
-            return option
+) -> DialectChoice:
+    """The first of the main format's schemes that suits the `dialect` and the `engine`, where those are given."""
+    choices = _possible_choices(formats, family, scope)
+    suit_engine = [choice for choice in choices if engine is None or engine in choice.engines]
+    for choice in suit_engine:
+        if dialect in (None, choice.dialect):
+            return choice
 
-    what = " with ".join(fmt.name for fmt in formats)
-    if not options:
-        raise MoeconvError(f"No engine loads {what} for {family.name} in any dialect. {_remedy(formats, family)}")
-    reader = f"{ENGINE_NAMES[engine]} does not load" if engine else "No engine loads"
-    spoken = f" in the {dialect} dialect" if dialect else ""
-    if better := [option for option in options if engine in (None, *option.engines)]:
-        raise MoeconvError(f"{reader} {what}{spoken} for {family.name}. Use --dialect {better[0].dialect}.")
-    others = dict.fromkeys(ENGINE_NAMES[name] for option in options for name in option.engines)
-    usable = [
-        name
-        for name, fmt in target_formats().items()
-        if any(engine in option.engines for option in _options([fmt], family, Scope()))
-    ]
-    remedy = f", or choose one of: {', '.join(usable)}" if usable else ""
-    raise MoeconvError(
-        f"{reader} {what} for {family.name} in any dialect. Serve it with {' or '.join(others)}{remedy}."
-    )
+    wanted = " with ".join(fmt.name for fmt in formats)
+    if not choices:
+        raise MoeconvError(f"No engine loads {wanted} for {family.name} in any dialect. {_remedy(family)}")
+    subject = f"{ENGINES[engine].title} does not load" if engine else "No engine loads"
+    if suit_engine:
+        raise MoeconvError(
+            f"{subject} {wanted} in the {dialect} dialect for {family.name}. Use --dialect {suit_engine[0].dialect}."
+        )
+    other_engines = dict.fromkeys(ENGINES[name].title for choice in choices for name in choice.engines)
+    remedy = f"Serve it with {' or '.join(other_engines)}"
+    if usable := _usable_formats(family, engine):
+        remedy += f", or choose one of: {', '.join(usable)}"
+    raise MoeconvError(f"{subject} {wanted} for {family.name} in any dialect. {remedy}.")
 
 
-def _options(formats: list[Format], family: Family, scope: Scope) -> list[Choice]:
-    def usable(fmt: Format) -> list[StorageScheme]:
-        return [
-            scheme
-            for scheme in schemes_of(fmt)
-            if not scheme.read_only
-            and scheme.stacked == family.stays_stacked
-            and (scheme.reads_skip_list or scope == Scope())
-            and (scheme.linears or not scope.linears)
-        ]
-
-    options, mixed = [], len(formats) > 1
-    for first in usable(formats[0]):
-        schemes = {formats[0]: first}
-        for fmt in formats[1:]:
-            if found := next((each for each in usable(fmt) if each.dialect == first.dialect), None):
-                schemes[fmt] = found
-        if len(schemes) < len(formats) or (mixed and not DIALECTS[first.dialect].mixes_formats):
+def _possible_choices(formats: list[Format], family: Family, scope: Scope) -> list[DialectChoice]:
+    main, *others = formats
+    mixed = bool(others)
+    choices = []
+    for main_scheme in _writable_schemes(main, family, scope):
+        dialect = main_scheme.dialect
+        schemes = {main: main_scheme}
+        for fmt in others:
+            in_dialect = [scheme for scheme in _writable_schemes(fmt, family, scope) if scheme.dialect == dialect]
+            if in_dialect:
+                schemes[fmt] = in_dialect[0]
+        if len(schemes) < len(formats) or (mixed and not DIALECTS[dialect].mixes_formats):
             continue
-        loading = [each.loads_in(family, mixed) for each in schemes.values()]
-        engines = [engine for engine in loading[0] if all(engine in each for each in loading)]
+        verdicts = {name: ENGINES[name].judge(family, schemes.values(), mixed) for name in SERVING_ENGINES}
+        engines = [name for name, verdict in verdicts.items() if verdict is not Verdict.REFUSES]
+        unknown = [name for name, verdict in verdicts.items() if verdict is Verdict.UNKNOWN]
         if engines:
-            options.append(Choice(first.dialect, schemes, engines))
-    return options
+            choices.append(DialectChoice(dialect, schemes, engines, unknown))
+    return choices
 
 
-def _remedy(formats: list[Format], family: Family) -> str:
+def _writable_schemes(fmt: Format, family: Family, scope: Scope) -> list[StorageScheme]:
+    return [
+        scheme
+        for scheme in schemes_of(fmt)
+        if not scheme.read_only
+        and scheme.stacked == family.stays_stacked
+        and (scheme.reads_skip_list or scope == Scope())
+        and (scheme.linears or not scope.linears)
+    ]
+
+
+def _usable_formats(family: Family, engine: str | None) -> list[str]:
+    usable = []
+    for name, fmt in target_formats().items():
+        if any(engine is None or engine in choice.engines for choice in _possible_choices([fmt], family, Scope())):
+            usable.append(name)
+    return usable
+
+
+def _remedy(family: Family) -> str:
     if family.stays_stacked:
-        usable = [name for name, fmt in target_formats().items() if _options([fmt], family, Scope())]
-        return f"It loads only as {' or '.join(usable)}, with all its experts quantized and nothing else."
+        usable = " or ".join(_usable_formats(family, None))
+        return f"It loads only as {usable}, with all its experts quantized and nothing else."
     return "Use fewer formats; docs/recipes.md lists the mixes that load."

@@ -1,171 +1,187 @@
 """Plans `quantize`."""
 
 from collections import defaultdict
+from dataclasses import dataclass, replace
 
-from moeconv.conversion.planning.dialect_choice import Choice, choose_dialect, scope_of
-from moeconv.conversion.planning.plan import Plan, assemble, declare, with_copies
-from moeconv.conversion.planning.selection import select
-from moeconv.conversion.planning.targets import decode_rest, quantized_mlps
+from moeconv.conversion.planning.configs import kv_cache_scales, kv_cache_warnings, quantized_configs
+from moeconv.conversion.planning.dialect_choice import DialectChoice, Scope, choose_dialect
+from moeconv.conversion.planning.plan import Plan, assemble, with_copies
+from moeconv.conversion.planning.selection import Assignment, assign_formats, routed_formats
+from moeconv.conversion.planning.serving import (
+    engines_that_build_mtp_unquantized,
+    engines_that_fuse_shared_experts,
+    plan_serving,
+)
+from moeconv.conversion.planning.targets import decode_rest, quantized_mlp
 from moeconv.conversion.planning.work import ExpertsWork, LinearsWork, Work, planned_weight
 from moeconv.conversion.recipe import Recipe
-from moeconv.engines.registry import ENGINE_NAMES
 from moeconv.errors import MoeconvError, listing
 from moeconv.models.dialects.scheme import StorageScheme
-from moeconv.models.dialects.stored import KV_CACHE_SCALES
 from moeconv.models.fused_modules import FusedModules
 from moeconv.models.model import Model
 from moeconv.numerics.formats import Format, target_formats
 
 
 def plan_quantization(model: Model, recipe: Recipe, max_shard_size: int | str | None = None) -> Plan:
+    """Raises `MoeconvError` if the recipe does not suit the model, or if no engine would load the result."""
     model.require_understood()
-    units = select(model, recipe)
-    choice = _choose(model, recipe, units)
-    main = next(iter(choice.schemes.values()))
-    warnings = _fill_in(model, recipe, units, choice) if main.reads_skip_list and main.linears else []
+    assignments = assign_formats(model, recipe)
+    choice = _choose_dialect(model, recipe, assignments)
+    main = choice.main_scheme
+    warnings = []
+    if main.reads_skip_list and main.linears:  # otherwise the scheme holds the routed experts alone
+        warnings += _decide_what_is_open(model, recipe, assignments, choice)
+        warnings += _keep_mtp_layers_loadable(assignments, choice)
 
     works: list[Work] = []
     modules: dict[StorageScheme, list[str]] = defaultdict(list)
-    for unit in units:
-        if unit.format:
-            _require_widths(model, unit, unit.format)
-            works.append(_work(model, recipe, unit, choice.schemes[unit.format]))
-            modules[choice.schemes[unit.format]] += unit.modules
-    if decoded := decode_rest(model, works):
-        names = listing(work.reads()[0].name for work in decoded)
+    for assignment in assignments:
+        if assignment.format:
+            scheme = choice.schemes[assignment.format]
+            _require_widths(model, assignment.fused, assignment.format)
+            works.append(_quantizing_work(model, recipe, assignment, scheme))
+            modules[scheme] += assignment.fused.modules
+    decoding = decode_rest(model, works)
+    if decoding:
+        names = listing(work.reads()[0].name for work in decoding)
         warnings.append(f"Quantized weights that the recipe gives no format are decoded to BF16: {names}.")
-    dropped, dropped_warnings = kv_cache_scales(model)
-    works = with_copies(model.checkpoint, works + decoded, dropped)
-    power_of_two = _power_of_two(model, recipe, units)
-    configs = declare(model, works, modules, power_of_two)
-    flags, serve_warnings = serve_flags(model, units, choice, recipe.engine)
-    return assemble(
-        model, works, configs, max_shard_size, warnings + dropped_warnings + serve_warnings,
-        format=main.format_name, dialect=choice.dialect, serve_flags=flags, power_of_two=power_of_two,
-    )  # fmt: skip
+    dropped = kv_cache_scales(model)
+    works = with_copies(model.checkpoint, works + decoding, dropped)
+
+    power_of_two = _uses_powers_of_two(model, recipe, assignments)
+    configs = quantized_configs(model, works, modules, power_of_two)
+    serving = plan_serving(model, assignments, choice, recipe.engine)
+    warnings += kv_cache_warnings(dropped) + serving.warnings
+    plan = assemble(model, works, configs, max_shard_size, warnings, format=main.format_name, dialect=choice.dialect)
+    return replace(plan, serve_flags=serving.flags, power_of_two=power_of_two)
 
 
-def _power_of_two(model: Model, recipe: Recipe, units: list[FusedModules]) -> bool:
+def _choose_dialect(model: Model, recipe: Recipe, assignments: list[Assignment]) -> DialectChoice:
+    """Where there is none, the error names the recipe's entry that is the likeliest cause."""
+    entry_of_format: dict[Format, str | None] = {}
+    for assignment in sorted(assignments, key=lambda assignment: assignment.entry != "format"):
+        if assignment.format:
+            entry_of_format.setdefault(assignment.format, assignment.entry)
+    formats = list(entry_of_format)
+    try:
+        return choose_dialect(formats, model.family, recipe.dialect, recipe.engine, Scope.of(assignments))
+    except MoeconvError as error:
+        message = str(error)
+
+    suspects = [entry_of_format[fmt] for fmt in formats[1:]]
+    # Next come the entries that quantize anything else than exactly the routed experts.
+    suspects += [item.entry for item in assignments if item.fused.is_routed != (item.format is not None)]
+    if suspects:
+        message = f"{recipe.origin}: {suspects[0]}: {message}"
+    for fmt in formats:
+        if fmt.calibrated and not recipe.calibrated:
+            message += f" With --calibration, {fmt.name} gets input scales and loads more widely."
+    raise MoeconvError(message)
+
+
+def _decide_what_is_open(
+    model: Model, recipe: Recipe, assignments: list[Assignment], choice: DialectChoice
+) -> list[str]:
+    """Give a format to the modules that the recipe does not name, where they need or have one. Returns warnings."""
+    targets = [name for name in choice.engines if recipe.engine in (None, name)]
+    fusing = engines_that_fuse_shared_experts(model, targets)
+    routed = routed_formats(assignments)
+    follows_routed = False
+    for assignment in assignments:
+        if assignment.entry is not None:
+            continue
+        if fusing and assignment.fused.group == "shared_experts":
+            assignment.format = routed.get(assignment.fused.layer.name)
+            follows_routed = True
+        elif _is_stored_as(model, assignment.fused, choice.main_scheme):
+            assignment.format = choice.main_scheme.format
+    if not follows_routed:
+        return []
+
+    remedy = 'set shared_experts = "bf16" in a recipe'
+    if others := [name for name in choice.engines if name not in [engine.name for engine in fusing]]:
+        remedy = f"pass --engine {others[0]} or {remedy}"
+    return [
+        f"Shared experts get the routed experts' format, because {fusing[0].title} fuses them. To keep them, {remedy}."
+    ]
+
+
+def _keep_mtp_layers_loadable(assignments: list[Assignment], choice: DialectChoice) -> list[str]:
+    """Returns a warning if MTP layers have to stay unquantized."""
+    engines = engines_that_build_mtp_unquantized(list(choice.schemes.values()))
+    quantized = [assignment for assignment in assignments if assignment.fused.layer.is_mtp and assignment.format]
+    if not engines or not quantized:
+        return []
+    for assignment in quantized:
+        assignment.format = None
+    return [f"MTP layers stay in BF16, because {engines} builds them unquantized under this config."]
+
+
+def _is_stored_as(model: Model, fused: FusedModules, scheme: StorageScheme) -> bool:
+    """Whether the source has everything that the scheme stores, so that its codes can be kept."""
+    for name in fused.weights:
+        fmt = model.weights[name].format
+        if fmt is None or fmt.coding != scheme.format.coding:
+            return False
+    return "input_scale" not in scheme.suffixes or _has_input_scales(model, fused)
+
+
+def _has_input_scales(model: Model, fused: FusedModules) -> bool:
+    return all("input_scale" in model.weights[name].parts for name in fused.weights)
+
+
+def _uses_powers_of_two(model: Model, recipe: Recipe, assignments: list[Assignment]) -> bool:
     """DeepGEMM rounds any other float32 block scales again at load, so powers of two are the default."""
     if recipe.power_of_two_scales is not None:
         return recipe.power_of_two_scales
-    affected = [unit for unit in units if unit.format and unit.format.coding.scale_type == "f32"]
-    if any(model.weights[unit.weights[0]].format == unit.format for unit in affected):
+    affected = [item for item in assignments if item.format and item.format.coding.scale_type == "f32"]
+    if any(model.weights[item.fused.weights[0]].format == item.format for item in affected):
         # Keeping the source's codes is exact, and changing their scales would be a second rounding of our own.
         return model.quantization is not None and model.quantization.power_of_two
     return bool(affected)
 
 
-def kv_cache_scales(model: Model) -> tuple[list[str], list[str]]:
-    """Their names, and the warning that they are dropped. Our configs declare no quantized KV cache."""
-    names = [name for name in model.checkpoint.tensors if model.quantization and name.endswith(KV_CACHE_SCALES)]
-    warning = f"The source's KV-cache scales are dropped ({listing(names)}), so serve with the default cache dtype."
-    return names, [warning] if names else []
-
-
-def serve_flags(
-    model: Model, units: list[FusedModules], choice: Choice, engine: str | None
-) -> tuple[dict[str, list[str]], list[str]]:
-    flags: dict[str, list[str]] = {name: [] for name in choice.engines}
-    warnings = []
-    routed = {unit.layer.name: unit.format for unit in units if unit.group == "format"}
-    unlike = any(unit.format != routed.get(unit.layer.name) for unit in units if unit.group == "shared_experts")
-    if "sglang" in flags and unlike and model.family.sglang_fuses_shared(model.config):
-        flags["sglang"].append("--disable-shared-experts-fusion")
-        warnings.append(
-            "SGLang fuses this model's shared expert with the routed ones, and their formats differ. "
-            "Serve it there with --disable-shared-experts-fusion, or its answers will be wrong."
+def _quantizing_work(model: Model, recipe: Recipe, assignment: Assignment, scheme: StorageScheme) -> Work:
+    fused = assignment.fused
+    if fused.spec:
+        return ExpertsWork(fused.layer, model.stored(fused.spec), quantized_mlp(model, fused.spec, scheme))
+    can_measure_inputs = recipe.calibrated and not fused.layer.is_mtp
+    if "input_scale" in scheme.suffixes and not can_measure_inputs and not _has_input_scales(model, fused):
+        raise MoeconvError(
+            f"{recipe.origin}: {assignment.entry}: {scheme.format_name} needs input scales in this dialect, "
+            f"which moeconv cannot estimate for {fused.modules[0]}. Pass --calibration, or choose another format."
         )
-    if engine is None:
-        warnings += [
-            f"{ENGINE_NAMES[name]} does not load this output. To serve it there, convert with --engine {name}."
-            for name in ("vllm", "sglang")
-            if name not in flags
+    sources = tuple(model.weights[name] for name in fused.weights)
+    return LinearsWork(sources, tuple(planned_weight(weight.name, weight.shape, scheme) for weight in sources))
+
+
+@dataclass(frozen=True)
+class _Width:
+    weight: str
+    size: int
+    multiple: int  # that the format demands
+
+
+def _require_widths(model: Model, fused: FusedModules, fmt: Format) -> None:
+    if misfits := _misfits(model, fused, fmt):
+        width = misfits[0]
+        fitting = [name for name, other in target_formats().items() if not _misfits(model, fused, other)]
+        raise MoeconvError(
+            f"{width.weight} has a width of {width.size}, and {fmt.name} needs a multiple of {width.multiple}. "
+            f"Choose a format that holds it: {', '.join(fitting)}."
+        )
+
+
+def _misfits(model: Model, fused: FusedModules, fmt: Format) -> list[_Width]:
+    if fused.spec:
+        name = fused.spec.weights("up", range(1))[0]
+        widths = [
+            _Width(name, fused.spec.hidden, fmt.hidden_multiple),
+            _Width(name, fused.spec.intermediate, fmt.intermediate_multiple),
         ]
-    return flags, warnings
-
-
-def _choose(model: Model, recipe: Recipe, units: list[FusedModules]) -> Choice:
-    entries: dict[Format, str | None] = {}
-    for unit in sorted(units, key=lambda unit: unit.entry != "format"):
-        if unit.format:
-            entries.setdefault(unit.format, unit.entry)
-    unusual = [unit.entry for unit in units if (unit.group == "format") != bool(unit.format)]
-    try:
-        return choose_dialect(list(entries), model.family, recipe.dialect, recipe.engine, scope_of(units))
-    except MoeconvError as error:
-        blamed = list(entries.values())[1:] or unusual
-        hint = "".join(
-            f" With --calibration, {fmt.name} gets input scales and loads more widely."
-            for fmt in entries
-            if fmt.calibrated and not recipe.calibrated
-        )
-        raise MoeconvError(f"{recipe.origin}: {blamed[0]}: {error}{hint}" if blamed else f"{error}{hint}") from None
-
-
-def _fill_in(model: Model, recipe: Recipe, units: list[FusedModules], choice: Choice) -> list[str]:
-    """Decide what the recipe left open, and hold back what an engine would misread."""
-    main, warnings = next(iter(choice.schemes)), []
-    routed = {unit.layer.name: unit.format for unit in units if unit.group == "format"}
-    fuses = (
-        recipe.engine in (None, "sglang")
-        and "sglang" in choice.engines
-        and model.family.sglang_fuses_shared(model.config)
-    )
-    for unit in units:
-        if unit.entry is None and fuses and unit.group == "shared_experts":
-            unit.format = routed.get(unit.layer.name)
-            warnings.append(
-                "Shared experts get the routed experts' format, because SGLang fuses them. "
-                'To keep them, pass --engine vllm or set shared_experts = "bf16" in a recipe.'
-            )
-        elif unit.entry is None and _already_fits(model, unit, choice.schemes[main]):
-            unit.format = main
-        if unit.layer.is_mtp and unit.format and any(each.unquantized_mtp for each in choice.schemes.values()):
-            unit.format = None
-            warnings.append("MTP layers stay in BF16, because SGLang builds them unquantized under this config.")
-    return list(dict.fromkeys(warnings))
-
-
-def _already_fits(model: Model, unit: FusedModules, scheme: StorageScheme) -> bool:
-    formats = [model.weights[name].format for name in unit.weights]
-    same = all(each and each.coding == scheme.format.coding for each in formats)
-    return same and ("input_scale" not in scheme.suffixes or _has_measured_inputs(model, unit))
-
-
-def _has_measured_inputs(model: Model, unit: FusedModules) -> bool:
-    return all("input_scale" in model.weights[name].parts for name in unit.weights)
-
-
-def _work(model: Model, recipe: Recipe, unit: FusedModules, scheme: StorageScheme) -> Work:
-    if unit.spec:
-        return ExpertsWork(unit.layer, model.stored(unit.spec), quantized_mlps(model, unit.spec, scheme))
-    measurable = recipe.calibrated and not unit.layer.is_mtp
-    if "input_scale" in scheme.suffixes and not measurable and not _has_measured_inputs(model, unit):
-        raise MoeconvError(
-            f"{recipe.origin}: {unit.entry}: {scheme.format_name} needs input scales in this dialect, "
-            f"which moeconv cannot estimate for {unit.modules[0]}. Pass --calibration, or choose another format."
-        )
-    sources = tuple(model.weights[name] for name in unit.weights)
-    return LinearsWork(sources, tuple(planned_weight(each.name, each.shape, scheme) for each in sources))
-
-
-def _require_widths(model: Model, unit: FusedModules, fmt: Format) -> None:
-    def misfit(fmt: Format) -> tuple[str, int, int] | None:
-        if mlp := unit.spec:
-            widths = [(mlp.hidden, fmt.hidden_multiple), (mlp.intermediate, fmt.intermediate_multiple)]
-            demands = [(mlp.weights("up")[0], *each) for each in widths]
-        else:
-            # Blocks must not straddle two matrices that are fused.
-            height = fmt.coding.block[0] if fmt.coding.block else 1
-            demands = [(name, model.weights[name].shape[1], fmt.hidden_multiple) for name in unit.weights]
-            demands += [(name, model.weights[name].shape[0], height) for name in unit.weights[:-1]]
-        return next((demand for demand in demands if demand[1] % demand[2]), None)
-
-    if found := misfit(fmt):
-        name, width, multiple = found
-        fitting = ", ".join(other.name for other in target_formats().values() if not misfit(other))
-        raise MoeconvError(
-            f"{name} has a width of {width}, and {fmt.name} needs a multiple of {multiple}. "
-            f"Choose a format that holds it: {fitting}."
-        )
+    else:
+        widths = [_Width(name, model.weights[name].shape[1], fmt.hidden_multiple) for name in fused.weights]
+        # A block must not straddle two matrices that are fused, so all but the last need whole blocks of rows.
+        block_height = fmt.coding.block[0] if fmt.coding.block else 1
+        widths += [_Width(name, model.weights[name].shape[0], block_height) for name in fused.weights[:-1]]
+    return [width for width in widths if width.size % width.multiple]

@@ -6,7 +6,9 @@ from typing import Any
 from moeconv.models.dialects.dialect import Config, Contents, Dialect, tables, unknown_keys
 from moeconv.models.dialects.scheme import StorageScheme
 
+# The keys of a group's `weights` that tell one format from another.
 _IDENTITY = ("num_bits", "strategy", "group_size", "block_structure")
+_USUAL_ARGUMENTS: Config = {"type": "float", "symmetric": True}
 _GROUP_KEYS = ("format", "input_activations", "targets", "weights")
 _ARGUMENT_KEYS = (
     *_IDENTITY,
@@ -51,11 +53,8 @@ class CompressedTensors(Dialect):
             for part in ("weights", "input_activations"):
                 if isinstance(group.get(part), dict):
                     unknown += unknown_keys(group[part], _ARGUMENT_KEYS, f"config_groups.*.{part}.")
-            if isinstance(group.get("weights"), dict) and group["weights"].get("actorder") in (
-                True,
-                "group",
-                "dynamic",
-            ):
+            weights = group.get("weights")
+            if isinstance(weights, dict) and weights.get("actorder") in (True, "group", "dynamic"):
                 unknown.append("config_groups.*.weights.actorder")  # a block's columns are then not neighbours
         return unknown
 
@@ -63,16 +62,15 @@ class CompressedTensors(Dialect):
         return config.get("transform_config") not in (None, {}, {"config_groups": {}})
 
     def declare(self, contents: Contents) -> Config:
-        mixed = len(contents.modules) > 1
-        groups = {
-            f"group_{number}": {
-                "targets": [_target(module) for module in modules] if mixed else ["Linear"],
+        is_mixed = len(contents.modules) > 1
+        groups = {}
+        for number, (scheme, modules) in enumerate(contents.modules.items()):
+            groups[f"group_{number}"] = {
+                "targets": [_target(module) for module in modules] if is_mixed else ["Linear"],
                 "format": scheme.config["format"],
                 "weights": _arguments(scheme.config["weights"]),
                 "input_activations": _arguments(scheme.config.get("input_activations")),
             }
-            for number, (scheme, modules) in enumerate(contents.modules.items())
-        }
         formats = {scheme.config["format"] for scheme in contents.modules}
         return {
             "quant_method": "compressed-tensors",
@@ -83,15 +81,20 @@ class CompressedTensors(Dialect):
         }
 
     def declares(self, config: Config, scheme: StorageScheme) -> bool:
-        wanted = scheme.config["weights"]
-        for group in tables(config.get("config_groups")):
-            weights, inputs = group.get("weights"), group.get("input_activations")
-            if isinstance(weights, dict) and weights.get("type") == "float":
-                same_weights = all(weights.get(key) == wanted[key] for key in _IDENTITY if key in wanted)
-                static = isinstance(inputs, dict) and inputs.get("dynamic") is not True
-                if same_weights and static == (scheme.format.activations == "static"):
-                    return True
+        return any(_group_declares(group, scheme) for group in tables(config.get("config_groups")))
+
+    def target_lists(self, config: Config) -> list[Any]:
+        return [group.get("targets") for group in tables(config.get("config_groups"))]
+
+
+def _group_declares(group: Config, scheme: StorageScheme) -> bool:
+    weights, inputs = group.get("weights"), group.get("input_activations")
+    wanted = _USUAL_ARGUMENTS | scheme.config["weights"]
+    if not isinstance(weights, dict) or weights.get("type") != wanted["type"]:
         return False
+    same_weights = all(weights.get(key) == wanted[key] for key in _IDENTITY if key in wanted)
+    has_static_inputs = isinstance(inputs, dict) and inputs.get("dynamic") is not True
+    return same_weights and has_static_inputs == (scheme.format.activations == "static")
 
 
 def _is_folded(transforms: Any) -> bool:
@@ -107,10 +110,10 @@ def _is_folded(transforms: Any) -> bool:
 
 
 def _arguments(particular: Config | None) -> Config | None:
-    return particular and {"type": "float", "symmetric": True, **particular}
+    return None if particular is None else _USUAL_ARGUMENTS | particular
 
 
 def _target(module: str) -> str:
-    """A pattern, because the engines change prefixes and look for a layer's experts under several names."""
-    tail = module[max(module.find("layers."), 0) :]
-    return rf"re:(.*\.)?{re.escape(tail)}(\..*)?$"
+    """A pattern is needed, because the engines change prefixes and look for a layer's experts under several names."""
+    from_layers_on = module[max(module.find("layers."), 0) :]
+    return rf"re:(.*\.)?{re.escape(from_layers_on)}(\..*)?$"

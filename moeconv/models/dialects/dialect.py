@@ -1,39 +1,60 @@
-"""What every dialect provides."""
+"""What every dialect provides: its config, its tensors' names, and the bytes in those tensors."""
+
+from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
+from moeconv.models.dialects import row_major
 from moeconv.models.dialects.scheme import StorageScheme, schemes_in
+from moeconv.models.dialects.stored import StoredWeight
 from moeconv.storage.header import TensorInfo
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 Config = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Contents:
-    """What a config has to declare."""
+    """What a quantization config has to declare."""
 
-    modules: dict[StorageScheme, list[str]]  # a layer's routed experts are one module, `<block>.experts`
-    skip: list[str]
-    dtype: str
+    modules: dict[StorageScheme, list[str]]  # a layer's routed experts count as one module, `<block>.experts`
+    skip: list[str]  # the modules that stay unquantized
+    dtype: str  # of the unquantized tensors
     power_of_two: bool = False
 
 
 class Dialect(ABC):
+    """A tool's way to store quantized weights.
+
+    By default the tensors hold our own bytes under the scheme's names. A dialect that packs, transposes or reorders
+    them overrides the four methods from `tensors` to `store_part`.
+    """
+
     name: ClassVar[str]
     methods: ClassVar[tuple[str, ...]]  # its values of `quant_method`
+    keys: ClassVar[tuple[str, ...]]  # the keys of its config that moeconv reads, or knows not to change the model
     scalar_shape: ClassVar[tuple[int, ...]] = ()
-    mixes_formats: ClassVar[bool] = True
-    keys: ClassVar[tuple[str, ...]]  # of its config: those that moeconv reads, or knows not to change the model
+    mixes_formats: ClassVar[bool] = True  # whether one config can declare several formats
 
     @abstractmethod
     def declare(self, contents: Contents) -> Config:
-        """The `quantization_config`."""
+        """Write the `quantization_config`."""
 
     @abstractmethod
     def declares(self, config: Config, scheme: StorageScheme) -> bool:
-        """Whether a `quantization_config`, from any tool, announces this spelling."""
+        """Whether a `quantization_config`, from any tool, announces this scheme."""
+
+    def declared(self, config: Config) -> list[StorageScheme]:
+        return [scheme for scheme in schemes_in(self.name) if self.declares(config, scheme)]
+
+    def extra_files(self, config: Config, contents: Contents) -> dict[str, Config]:
+        """The JSON files that the dialect has beside `config.json`, by name."""
+        return {}
 
     def unknown_settings(self, config: Config) -> list[str]:
         """The settings that may make the model compute something else than its decoded weights do."""
@@ -43,21 +64,47 @@ class Dialect(ABC):
         """Whether the stored weights are in another basis than those of the model that they came from."""
         return False
 
-    def extra_files(self, config: Config, contents: Contents) -> dict[str, Config]:
-        return {}
+    def method(self, config: Config, scheme: StorageScheme) -> str:
+        """The name of the code with which an engine reads this config."""
+        return self.name
 
-    def declared(self, config: Config) -> list[StorageScheme]:
-        return [scheme for scheme in schemes_in(self.name) if self.declares(config, scheme)]
+    def target_lists(self, config: Config) -> list[Any]:
+        """The lists of module patterns, if the config quantizes only what they match. They are untrusted."""
+        return []
+
+    def listed_modules(self, config: Config) -> list[str] | None:
+        """The modules that are quantized, if the config names each one in full."""
+        return None
 
     def tensors(self, scheme: StorageScheme, module: str, shape: tuple[int, ...]) -> dict[str, TensorInfo]:
-        return scheme.tensors(module, shape, self.scalar_shape)
+        """By part, the tensors that are written for a weight of this shape."""
+        return row_major.tensors(scheme, module, shape, self.scalar_shape)
+
+    def recognize(
+        self, scheme: StorageScheme, codes: TensorInfo, tensors: Mapping[str, TensorInfo]
+    ) -> StoredWeight | None:
+        """The weight that has these codes, or None unless all that the scheme needs is among `tensors`."""
+        return row_major.recognize(scheme, codes, tensors)
+
+    def load_part(self, weight: StoredWeight, part: str, stored: Tensor) -> Tensor:
+        """Turn a part's tensors, stacked on a new first axis, into the bytes and order that moeconv uses in memory.
+
+        The caller gives the result its dtype and shape.
+        """
+        return stored
+
+    def store_part(self, weight: StoredWeight, part: str, values: Tensor) -> Tensor:
+        """The inverse of `load_part`. `values` has a first axis over matrices."""
+        return values
 
 
 def tables(value: Any) -> list[Config]:
     """The tables in an untrusted mapping of names to tables."""
-    return [item for item in value.values() if isinstance(item, dict)] if isinstance(value, dict) else []
+    if not isinstance(value, dict):
+        return []
+    return [item for item in value.values() if isinstance(item, dict)]
 
 
 def unknown_keys(table: Config, known: tuple[str, ...], prefix: str = "") -> list[str]:
-    """A key that is null, false or empty switches nothing on."""
+    """A key that is null, false or empty switches nothing on, and does not count."""
     return [prefix + key for key, value in table.items() if value and key not in known]

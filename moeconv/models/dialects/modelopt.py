@@ -6,6 +6,7 @@ from moeconv.models.dialects.dialect import Config, Contents, Dialect, tables, u
 from moeconv.models.dialects.scheme import StorageScheme
 
 QUANT_FILE = "hf_quant_config.json"
+_MIXED = "MIXED_PRECISION"
 
 
 class ModelOpt(Dialect):
@@ -33,26 +34,36 @@ class ModelOpt(Dialect):
 
     def declare(self, contents: Contents) -> Config:
         if len(contents.modules) == 1:
-            scheme = next(iter(contents.modules)).config
+            (scheme,) = contents.modules
+            settings = scheme.config
         else:
-            layers = {name: each.config for each, names in contents.modules.items() for name in names}
-            scheme = {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
-        return {"quant_method": "modelopt", **scheme, "ignore": contents.skip}
+            layers = {name: scheme.config for scheme, names in contents.modules.items() for name in names}
+            settings = {"quant_algo": _MIXED, "quantized_layers": layers}
+        return {"quant_method": "modelopt", **settings, "ignore": contents.skip}
 
     def extra_files(self, config: Config, contents: Contents) -> dict[str, Config]:
-        """TensorRT-LLM reads this file instead. AutoDeploy demands the producer, and assumes float16."""
-        scheme = {key: value for key, value in config.items() if key not in ("quant_method", "ignore")}
-        rest = {"kv_cache_quant_algo": None, "exclude_modules": contents.skip, "torch_dtype": contents.dtype}
-        settings = scheme | {"group_size": scheme.get("group_size")} | rest
+        """TensorRT-LLM reads this file instead. Its AutoDeploy demands the producer, and would assume float16."""
+        settings = {key: value for key, value in config.items() if key not in ("quant_method", "ignore")}
+        settings.setdefault("group_size", None)
+        settings |= {"kv_cache_quant_algo": None, "exclude_modules": contents.skip, "torch_dtype": contents.dtype}
         return {QUANT_FILE: {"producer": {"name": "modelopt"}, "quantization": settings}}
 
     def declares(self, config: Config, scheme: StorageScheme) -> bool:
-        schemes = [config, *tables(config.get("quantized_layers"))]
-        return any(str(table.get("quant_algo")).upper() == scheme.config["quant_algo"] for table in schemes)
+        settings = [config, *tables(config.get("quantized_layers"))]
+        return any(_algorithm(table) == scheme.config["quant_algo"] for table in settings)
+
+    def listed_modules(self, config: Config) -> list[str] | None:
+        layers = config.get("quantized_layers")
+        if _algorithm(config) == _MIXED and isinstance(layers, dict):
+            return list(layers)
+        return None
 
 
 def config_in_file(file: dict[str, Any]) -> Config:
-    """`hf_quant_config.json` as a `quantization_config`."""
-    settings = file.get("quantization")
-    settings = settings if isinstance(settings, dict) else file
+    """The contents of `hf_quant_config.json`, as a `quantization_config`."""
+    settings = file["quantization"] if isinstance(file.get("quantization"), dict) else file
     return {"ignore": settings.get("exclude_modules"), **settings, "quant_method": "modelopt"}
+
+
+def _algorithm(settings: Config) -> str:
+    return str(settings.get("quant_algo")).upper()

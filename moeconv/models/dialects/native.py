@@ -31,19 +31,25 @@ class Native(Dialect):
 
     def declare(self, contents: Contents) -> Config:
         (scheme,) = contents.modules
-        config = scheme.config | (scheme.power_of_two_config if contents.power_of_two else {})
-        # vLLM's `mxfp8` reads only the first key; TensorRT-LLM's `fp8` and transformers only the second.
+        config = dict(scheme.config)
+        if contents.power_of_two:
+            config |= scheme.power_of_two_config
+        # vLLM's `mxfp8` reads only the first key. TensorRT-LLM's `fp8` and transformers read only the second.
         return config | {"ignored_layers": contents.skip, "modules_to_not_convert": contents.skip}
 
     def declares(self, config: Config, scheme: StorageScheme) -> bool:
         wanted = scheme.config
-        if keys := wanted.keys() & _EXPERT_METHODS:
-            return all(config.get(key) == wanted[key] for key in keys)
-        if block := config.get("weight_block_size"):
-            return bool(block == wanted.get("weight_block_size"))
-        activations = wanted.get("activation_scheme")
-        return (
-            str(config.get("quant_method")).lower() == wanted["quant_method"]
-            and (scheme.format.coding.scale_type != "f32")  # those need their block size stated
-            and activations in (None, config.get("activation_scheme", "dynamic"))
-        )
+        expert_keys = [key for key in _EXPERT_METHODS if key in wanted]
+        if expert_keys:
+            return all(config.get(key) == wanted[key] for key in expert_keys)
+        if config.get("weight_block_size"):
+            return bool(config["weight_block_size"] == wanted.get("weight_block_size"))
+        if scheme.format.coding.scale_type == "f32":  # a config must state the size of such blocks
+            return False
+        same_method = str(config.get("quant_method")).lower() == wanted["quant_method"]
+        return same_method and wanted.get("activation_scheme") in (None, config.get("activation_scheme", "dynamic"))
+
+    def method(self, config: Config, scheme: StorageScheme) -> str:
+        if scheme.reads_skip_list:  # the engines take `fp8` with blocks of 1x32 for `mxfp8`
+            return str(scheme.config["quant_method"])
+        return str(config.get("quant_method")).lower()

@@ -1,4 +1,4 @@
-"""The modules that an engine must not treat as quantized, derived from what is written."""
+"""Derives the modules that an engine must not treat as quantized from the tensors that are written."""
 
 from collections.abc import Iterable
 
@@ -6,12 +6,15 @@ from moeconv.storage.header import FLOAT_DTYPES, TensorInfo
 
 
 def skip_list(written: Iterable[TensorInfo], also: Iterable[str]) -> list[str]:
-    """Full names only: vLLM's `fp8` takes nothing else, and its other readers match substrings."""
-    modules = {
-        tensor.name.removesuffix(".weight")
-        for tensor in written
-        if len(tensor.shape) == 2 and tensor.dtype in FLOAT_DTYPES and tensor.name.endswith(".weight")
-    }
-    linears = {module for module in modules if "embed" not in module.rpartition(".")[2]}
+    """Every unquantized linear by its full name, and the entries of `also`.
+
+    Full names are the only safe form: vLLM's `fp8` takes no other, and its other readers match substrings.
+    """
     # The engines build a head even when the checkpoint ties it to the embeddings.
-    return sorted({*linears, *also, "lm_head"})
+    entries = {"lm_head", *also}
+    for tensor in written:
+        if len(tensor.shape) == 2 and tensor.dtype in FLOAT_DTYPES and tensor.name.endswith(".weight"):
+            module = tensor.name.removesuffix(".weight")
+            if "embed" not in module.rpartition(".")[2]:
+                entries.add(module)
+    return sorted(entries)

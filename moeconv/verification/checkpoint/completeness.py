@@ -4,16 +4,15 @@ import re
 from collections import defaultdict
 
 from moeconv.models.dialects.stored import KV_CACHE_SCALES
-from moeconv.models.families.family import STANDARD, known_families
-from moeconv.models.families.structure import VISION, Layer
+from moeconv.models.families.family import STANDARD
+from moeconv.models.families.registry import known_families
+from moeconv.models.families.structure import Layer, layer_pattern
 from moeconv.models.model import Model
 from moeconv.verification.checkpoint.findings import Findings
 
 _MISSING = "tensor-missing"
 # Tensors that only some of a model's layers have.
 _OPTIONAL = re.compile(r"indexer|rotary_emb|" + "|".join(map(re.escape, KV_CACHE_SCALES)))
-_IN_LAYER = re.compile(r"(.*?layers\.\d+)\.(.*)")
-_MTP = re.compile(r"(^|\.)mtp[._]")
 _ROUTER = re.compile(r"router|(^|\.)gat(e|ing)(\.|_weight|$)")
 
 _LATENT_KV = {"kv_a_proj_with_mqa", "kv_a_layernorm", "kv_b_proj", "o_proj"}
@@ -36,11 +35,14 @@ def check_completeness(model: Model, findings: Findings) -> None:
     layers = [layer for layer in model.layers if not layer.is_mtp]
     by_layer: dict[str, Shapes] = {layer.name: {} for layer in layers}
     outside = []
+    pattern = layer_pattern(model.family)
     for name, weight in model.weights.items():
-        if match := _IN_LAYER.match(name):
-            if match[1] in by_layer and ".experts." not in name:
-                by_layer[match[1]][match[2]] = weight.shape
-        elif not VISION.search(name) and not _MTP.search(name):
+        if ".experts." in name:
+            continue
+        if match := pattern.match(name):
+            if match[1] in by_layer:
+                by_layer[match[1]][name[match.end() :]] = weight.shape
+        elif not model.family.is_in_tower(name) and not model.family.is_in_mtp_module(name):
             outside.append(name)
 
     built_in = model.family.name in known_families()

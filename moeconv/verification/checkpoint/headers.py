@@ -1,37 +1,59 @@
-"""Everything that the config and the headers show."""
+"""Runs every check that needs only the config and the headers."""
 
-from moeconv.engines.registry import ENGINE_NAMES
+from moeconv.engines.compatibility import Compatibility
+from moeconv.engines.engine import Engine
+from moeconv.engines.registry import DEFAULT_TARGETS, ENGINES, SERVING_ENGINES
+from moeconv.engines.rules import Verdict
 from moeconv.errors import Malformed
 from moeconv.models.model import Model
 from moeconv.storage.checkpoint import CONFIG
-from moeconv.verification.checkpoint.compatibility import Compatibility
+from moeconv.verification.checkpoint.compatibility import CompatibilityTable
 from moeconv.verification.checkpoint.findings import Findings
-from moeconv.verification.checkpoint.schemes import DEFAULT_JUDGES, check_schemes, supporting_engines
+from moeconv.verification.checkpoint.schemes import check_schemes
 from moeconv.verification.checkpoint.skip_lists import check_skip_lists
 from moeconv.verification.checkpoint.structure import check_structure
 
 
 def check_headers(
     model: Model, findings: Findings, engine: str | None = None, arch: int | None = None, ranks: int = 1
-) -> tuple[list[str], Compatibility]:
-    """Returns the engines to judge by: the one given, or those of vLLM and SGLang that take this format."""
-    supporting = supporting_engines(model)
-    compatibility = Compatibility(model, supporting)
-    able = [name for name in DEFAULT_JUDGES if name in supporting]
-    judges = (
-        [engine]
-        if engine
-        else [name for name in able if not compatibility.limit(name, arch)] or able or [*DEFAULT_JUDGES]
-    )
+) -> tuple[list[str], CompatibilityTable]:
+    """Add what the headers show to `findings`. Returns the target engines, and the compatibility table.
+
+    A finding is a fault if it affects a target. That is `engine`, or else each default target that takes the format.
+    """
+    compatibility = Compatibility(model)
+    accepting = [name for name in SERVING_ENGINES if compatibility.verdict(ENGINES[name]) is not Verdict.REFUSES]
+    targets = [engine] if engine else _default_targets(compatibility, accepting, arch)
     try:
         check_structure(model, findings)
         check_schemes(model, findings)
-        check_skip_lists(model, supporting, findings)
-        for name in dict.fromkeys([*judges, *DEFAULT_JUDGES]):
-            if limit := compatibility.limit(name, arch):
-                findings.add("unsupported", CONFIG, f"{ENGINE_NAMES[name]} {limit}.", [name])
-            elif split := compatibility.split_limit(name, arch, ranks):
-                findings.add("does-not-split", *split, [name])
+        check_skip_lists(model, [ENGINES[name] for name in accepting], findings)
+        for name in dict.fromkeys([*targets, *DEFAULT_TARGETS]):
+            _check_engine(ENGINES[name], compatibility, arch, ranks, findings)
     except Malformed as error:
         findings.add_error(error)
-    return judges, compatibility
+    return targets, CompatibilityTable(model, compatibility)
+
+
+def _default_targets(compatibility: Compatibility, accepting: list[str], arch: int | None) -> list[str]:
+    """If no default target can serve the checkpoint, their reasons become the faults."""
+    candidates = [name for name in DEFAULT_TARGETS if name in accepting]
+    on_this_gpu = [
+        name for name in candidates if compatibility.on_gpu(ENGINES[name], arch).verdict is not Verdict.REFUSES
+    ]
+    return on_this_gpu or candidates or list(DEFAULT_TARGETS)
+
+
+def _check_engine(
+    engine: Engine, compatibility: Compatibility, arch: int | None, ranks: int, findings: Findings
+) -> None:
+    on_gpu = compatibility.on_gpu(engine, arch)
+    if on_gpu.verdict is Verdict.REFUSES:
+        findings.add("unsupported", CONFIG, f"{engine.title} {on_gpu.reason}.", [engine.name])
+        return
+    if on_gpu.verdict is Verdict.UNKNOWN:
+        findings.add("engine-unknown", CONFIG, f"{engine.title} {on_gpu.reason}.", [engine.name])
+    on_ranks = compatibility.on_ranks(engine, arch, ranks)
+    if on_ranks.verdict is not Verdict.LOADS:
+        code = "does-not-split" if on_ranks.verdict is Verdict.REFUSES else "engine-unknown"
+        findings.add(code, on_ranks.subject, on_ranks.reason, [engine.name])

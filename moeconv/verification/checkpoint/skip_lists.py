@@ -1,81 +1,111 @@
-"""What each engine will quantize, against what is stored quantized."""
+"""Compares the modules that each engine will quantize with those that are stored quantized."""
 
 import re
 from collections import defaultdict
 
-from moeconv.engines.skip_lists import Reading
+from moeconv.engines.engine import Engine
+from moeconv.models.dialects.registry import QuantizationConfig
 from moeconv.models.dialects.stored import StoredWeight
-from moeconv.models.families.structure import VISION
 from moeconv.models.model import Model
 from moeconv.verification.checkpoint.findings import Findings
 
-# Linears that the engines build with the quantization config. Routers and small gates mostly are not.
+# The linears that the engines build with the quantization config. Routers and small gates mostly are not among them.
 _PROJECTION = re.compile(r"layers\.\d+\..*(proj\w*|\.w[123]|\.wk|\.wq_b)$")
-_PLAIN = re.compile(r"(eh_proj|weights_proj|shared_head\.head|\.fc)$")
-_FUSED_NAMES = {
-    **dict.fromkeys(("q_proj", "k_proj", "v_proj"), "qkv_proj"),
-    **dict.fromkeys(("gate_proj", "up_proj"), "gate_up_proj"),
-    **dict.fromkeys(("q_a_proj", "kv_a_proj_with_mqa"), "fused_qkv_a_proj"),
+_NEVER_QUANTIZED = re.compile(r"(eh_proj|weights_proj|shared_head\.head|\.fc)$")
+# The engines' own modules, into which they fuse a checkpoint's linears.
+_FUSED_INTO = {
+    "q_proj": "qkv_proj",
+    "k_proj": "qkv_proj",
+    "v_proj": "qkv_proj",
+    "gate_proj": "gate_up_proj",
+    "up_proj": "gate_up_proj",
+    "q_a_proj": "fused_qkv_a_proj",
+    "kv_a_proj_with_mqa": "fused_qkv_a_proj",
 }
 
 
-def check_skip_lists(model: Model, engines: list[str], findings: Findings) -> None:
+def check_skip_lists(model: Model, engines: list[Engine], findings: Findings) -> None:
     if model.quantization is None:
         return
-    affected: dict[tuple[str, str], list[str]] = defaultdict(list)
-    routed_weights = {name for _, routed in model.routed for name in routed.all_weights()}
-    linears = [
-        each
-        for name, each in model.weights.items()
-        if len(each.shape) == 2 and name.endswith(".weight") and name not in routed_weights
-    ]
-    drafts = tuple(f"{layer.name}." for layer in model.layers if layer.is_mtp)
+    linears = _linears(model)
+    mtp_prefixes = tuple(f"{layer.name}." for layer in model.layers if layer.is_mtp)
+    affected: dict[tuple[str, str], list[str]] = defaultdict(list)  # by finding code and module
     for engine in engines:
-        reading = Reading(engine, model.quantization)
-        # SGLang's draft models ignore this config.
-        plain_drafts = engine == "sglang" and any(each.unquantized_mtp for each in model.quantization.schemes)
-        wrong = {}
-        for _, routed in model.routed:
-            stored = model.stored(routed).format is not None
-            if reading.quantizes(routed.module, first_expert=routed.modules("up", range(1))[0]) != stored:
-                wrong[routed.module] = "wrongly-skipped" if stored else "experts-not-quantized"
-        for weight in linears:
-            if _quantizes(model, engine, reading, weight) != bool(weight.scheme):
-                wrong[weight.module] = "wrongly-skipped" if weight.scheme else "not-skipped"
-        if reading.reader and reading.reader.needs_targets:
-            findings.add("not-targeted", reading.untargeted, "It is neither ignored nor any group's target.", [engine])
-        for module, code in wrong.items():
-            if not module.startswith(drafts) or code == "wrongly-skipped":
-                affected[code, module].append(engine)
-            elif not plain_drafts:
-                affected["mtp-undeclared", module].append(engine)
+        prediction = _Prediction(model, model.quantization, engine)
+        mismatches = prediction.mismatches(linears)
+        if prediction.view.reader and prediction.view.reader.needs_targets:
+            detail = "It is neither ignored nor any group's target."
+            findings.add("not-targeted", prediction.view.untargeted, detail, [engine.name])
+        ignores_config_for_mtp = any(
+            engine.scheme_rule(scheme).builds_mtp_unquantized for scheme in model.quantization.schemes
+        )
+        for module, code in mismatches.items():
+            if code == "wrongly-skipped" or not module.startswith(mtp_prefixes):
+                affected[code, module].append(engine.name)
+            elif not ignores_config_for_mtp:
+                affected["mtp-undeclared", module].append(engine.name)
 
     for (code, module), names in affected.items():
-        stored_as = (
-            "quantized, and the config excludes it"
-            if code == "wrongly-skipped"
-            else "unquantized, and the config does not exclude it"
-        )
-        findings.add(code, module, f"It is {stored_as}.", names)
+        if code == "wrongly-skipped":
+            findings.add(code, module, "It is quantized, and the config excludes it.", names)
+        else:
+            findings.add(code, module, "It is unquantized, and the config does not exclude it.", names)
 
 
-def _quantizes(model: Model, engine: str, reading: Reading, weight: StoredWeight) -> bool:
-    """What the engine will do. Where that is not known, what is stored is taken to be right."""
-    family, module = model.family, weight.module
-    parent, _, last = module.rpartition(".")
-    if VISION.search(module):
-        known = engine in family.vision_quantized_in and "embed" not in module
-        return reading.quantizes(module) if known else bool(weight.scheme)
-    if last == "lm_head":
-        can = reading.reader and reading.reader.head and not model.config.get("tie_word_embeddings")
-        return reading.quantizes(module) if can else bool(weight.scheme)
-    if module.endswith(f".{family.block}.{family.router}"):
-        return engine in family.router_quantized_in and reading.quantizes(module)
-    if last == family.shared_gate:
-        return False
-    if not _PROJECTION.search(module) or _PLAIN.search(module):
-        return bool(weight.scheme)
-    assert model.quantization is not None
-    if engine == "sglang" and model.quantization.dialect.name in family.also_skip and ".self_attn." in module:
-        module, parent = (name.replace("language_model.", "") for name in (module, parent))  # its own prefix
-    return reading.quantizes(module, f"{parent}.{_FUSED_NAMES[last]}" if last in _FUSED_NAMES else None)
+def _linears(model: Model) -> list[StoredWeight]:
+    """Every matrix outside the routed experts."""
+    routed = {name for _, mlp in model.routed for name in mlp.all_weights()}
+    return [
+        weight
+        for name, weight in model.weights.items()
+        if name not in routed and len(weight.shape) == 2 and name.endswith(".weight")
+    ]
+
+
+class _Prediction:
+    """What one engine will quantize. Where that is not known, what is stored is taken to be right."""
+
+    def __init__(self, model: Model, quantization: QuantizationConfig, engine: Engine) -> None:
+        self._model = model
+        self._engine = engine
+        self._dialect = quantization.dialect.name
+        self._rule = engine.family_rule(model.family)
+        self.view = engine.skip_list_view(quantization)
+
+    def mismatches(self, linears: list[StoredWeight]) -> dict[str, str]:
+        """The finding's code for each module that the engine would build otherwise than it is stored."""
+        codes = {}
+        for _, routed in self._model.routed:
+            is_quantized = self._model.stored(routed).scheme is not None
+            if self.view.quantizes_experts(routed.module, routed.first_module("up")) != is_quantized:
+                codes[routed.module] = "wrongly-skipped" if is_quantized else "experts-not-quantized"
+        for weight in linears:
+            is_quantized = weight.scheme is not None
+            if self._quantizes(weight.module) not in (None, is_quantized):
+                codes[weight.module] = "wrongly-skipped" if is_quantized else "not-skipped"
+        return codes
+
+    def _quantizes(self, module: str) -> bool | None:
+        """None means that it is not known."""
+        family, reader = self._model.family, self.view.reader
+        last_name = module.rpartition(".")[2]
+        if family.is_in_tower(module):
+            is_known = self._rule.quantizes_towers and "embed" not in module
+            return self.view.quantizes_linear(module) if is_known else None
+        if last_name == "lm_head":
+            is_known = (
+                reader is not None and reader.quantizes_head and not self._model.config.get("tie_word_embeddings")
+            )
+            return self.view.quantizes_linear(module) if is_known else None
+        if module.endswith(f".{family.block}.{family.router}"):
+            return self._rule.quantizes_router and self.view.quantizes_linear(module)
+        if last_name == family.shared_gate:
+            return False
+        if not _PROJECTION.search(module) or _NEVER_QUANTIZED.search(module):
+            return None
+
+        own_name = self._engine.own_module_name(module, self._rule, self._dialect)
+        fused_name = None
+        if last_name in _FUSED_INTO:
+            fused_name = own_name.removesuffix(last_name) + _FUSED_INTO[last_name]
+        return self.view.quantizes_linear(own_name, fused_name)

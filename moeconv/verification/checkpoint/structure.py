@@ -1,12 +1,13 @@
-"""The config against the tensors, and the files beside them. Headers are enough."""
+"""Checks the config against the tensors' names and shapes, and against the files beside them."""
 
 from typing import Any
 
-from moeconv.errors import Malformed
+from moeconv.engines.registry import engines_where
+from moeconv.errors import Malformed, listing
 from moeconv.models.dialects.modelopt import QUANT_FILE, config_in_file
 from moeconv.models.dialects.stored import KV_CACHE_SCALES
 from moeconv.models.families.family import STANDARD
-from moeconv.models.families.structure import Layer
+from moeconv.models.families.structure import Layer, MlpSpec
 from moeconv.models.model import Model
 from moeconv.storage.checkpoint import CONFIG
 from moeconv.storage.files import LFS_POINTER, refuse_lfs_pointer
@@ -20,118 +21,153 @@ _SETTINGS = ("tokenizer_config.json", "generation_config.json", *_PROCESSORS)
 
 
 def check_structure(model: Model, findings: Findings) -> None:
-    checkpoint = model.checkpoint
-    if checkpoint.index:
-        misplaced = [name for name, tensor in checkpoint.tensors.items() if checkpoint.index.get(name) != tensor.file]
-        findings.add("index-stale", misplaced, "The index omits this tensor, or gives another shard for it.")
-    for layer, _ in model.routed:
-        _check_sizes(model, layer, findings)
+    _check_index(model, findings)
+    for layer, routed in model.routed:
+        _check_expert_sizes(model, routed, findings)
+        if model.family is not STANDARD:
+            _check_block(model, layer, routed, findings)
     check_completeness(model, findings)
-    _check_drafts(model, findings)
-    _check_kv_scales(model, findings)
+    _check_mtp_layers(model, findings)
+    _check_kv_cache_scales(model, findings)
     _check_routing_biases(model, findings)
-    for check in (_check_modelopt_configs, _check_side_files):
+    # These read further files, and a damaged one must not hide the other findings.
+    for check in (_check_settings, _check_modelopt_file, _check_side_files):
         try:
             check(model, findings)
         except Malformed as error:
             findings.add_error(error)
 
 
-def own_report(model: Model) -> dict[str, Any]:
-    """moeconv's report, if the checkpoint has a readable one."""
-    try:
-        return model.checkpoint.files.read_json(REPORT) if REPORT in model.checkpoint.files.sizes else {}
-    except Malformed:
-        return {}
+def _check_index(model: Model, findings: Findings) -> None:
+    index, tensors = model.checkpoint.index, model.checkpoint.tensors
+    if index:
+        misplaced = [name for name, tensor in tensors.items() if index.get(name) != tensor.file]
+        findings.add("index-stale", misplaced, "The index omits this tensor, or gives another shard for it.")
 
 
-def _check_sizes(model: Model, layer: Layer, findings: Findings) -> None:
-    config, routed = model.config, layer.routed
-    assert routed is not None
-    declared = (
-        config.count("moe_latent_size", "hidden_size"),
-        config.count("moe_intermediate_size", "intermediate_size"),
-    )
-    if model.family is STANDARD:  # its config may name the experts' width in any way
-        declared = declared[0], config.count("moe_intermediate_size")
+def _check_expert_sizes(model: Model, routed: MlpSpec, findings: Findings) -> None:
+    config = model.config
+    width_keys = config.keys.expert_width
+    if model.family is STANDARD:  # in an unknown family, `intermediate_size` may be the width of something else
+        width_keys = width_keys[:1]
+    declared = config.count(*config.keys.expert_input), config.count(*width_keys)
     actual = routed.hidden, routed.intermediate
     if any(size not in (None, found) for size, found in zip(declared, actual, strict=True)):
-        findings.add(
-            "config-mismatch", routed.module, f"Its hidden and expert widths are {actual}; the config's are {declared}."
-        )
+        detail = f"Its hidden and expert widths are {actual}; the config's are {declared}."
+        findings.add("config-mismatch", routed.module, detail)
     if config.top_k > routed.count:
-        findings.add(
-            "config-mismatch", routed.module, f"The config routes to {config.top_k} of {routed.count} experts."
-        )
-    if model.family is STANDARD:
-        return
-    block = f"{layer.name}.{model.family.block}"
-    router = model.weights.get(name := f"{block}.{model.family.router}.weight")
+        detail = f"The config routes to {config.top_k} of {routed.count} experts."
+        findings.add("config-mismatch", routed.module, detail)
+
+
+def _check_block(model: Model, layer: Layer, routed: MlpSpec, findings: Findings) -> None:
+    """Check the router, its bias and the shared expert."""
+    family, config = model.family, model.config
+    block = f"{layer.name}.{family.block}"
+    router_name = f"{block}.{family.router}.weight"
+    router = model.weights.get(router_name)
     if router is None:
-        findings.add("tensor-missing", name, "The layer has experts and no router.")
+        findings.add("tensor-missing", router_name, "The layer has experts and no router.")
     elif router.shape[:1] != (routed.count,):
-        findings.add("tensor-shape", name, f"It is {list(router.shape)}, for {routed.count} experts.")
-    if (bias := model.family.routing.choice_bias) and f"{block}.{bias}" not in model.weights:
+        findings.add("tensor-shape", router_name, f"It is {list(router.shape)}, for {routed.count} experts.")
+
+    bias = family.routing.choice_bias
+    if bias and f"{block}.{bias}" not in model.weights:
         findings.add("tensor-missing", f"{block}.{bias}", "This family routes with a bias.")
-    has_shared = any(mlp.role == "shared" for mlp in layer.mlps)
-    if model.family.shared and not has_shared and config.count("n_shared_experts", "shared_expert_intermediate_size"):
-        findings.add("tensor-missing", f"{block}.{model.family.shared}", "The config declares a shared expert.")
+
+    has_shared_expert = any(mlp.role == "shared" for mlp in layer.mlps)
+    if family.shared and not has_shared_expert and config.count(*config.keys.shared_experts):
+        findings.add("tensor-missing", f"{block}.{family.shared}", "The config declares a shared expert.")
 
 
-def _check_drafts(model: Model, findings: Findings) -> None:
-    drafts = [layer for layer in model.layers if layer.is_mtp]
-    if model.config.mtp_layers and not drafts:
+def _check_mtp_layers(model: Model, findings: Findings) -> None:
+    mtp_layers = [layer for layer in model.layers if layer.is_mtp]
+    if model.config.mtp_layers and not mtp_layers:
         findings.add("mtp-dropped", CONFIG, "It declares MTP layers, and the checkpoint has none.")
-    most = (model.config.layers or 0) + model.config.mtp_layers
-    beyond = [layer.name for layer in drafts if "mtp" not in layer.name and layer.index >= most]
-    findings.add("tensor-unexpected", beyond, f"The config declares {most} layers.")
+    declared = (model.config.layers or 0) + model.config.mtp_layers
+    beyond = [
+        layer.name for layer in mtp_layers if layer.index >= declared and not model.family.is_in_mtp_module(layer.name)
+    ]
+    findings.add("tensor-unexpected", beyond, f"The config declares {declared} layers.")
 
 
-def _check_kv_scales(model: Model, findings: Findings) -> None:
-    declared = model.quantization.config if model.quantization else {}
-    quantizes_cache = any(declared.get(key) for key in ("kv_cache_scheme", "kv_cache_quant_algo"))
+def _check_kv_cache_scales(model: Model, findings: Findings) -> None:
+    config = model.quantization.config if model.quantization else {}
+    quantizes_cache = config.get("kv_cache_scheme") or config.get("kv_cache_quant_algo")
     if quantizes_cache and not any(name.endswith(KV_CACHE_SCALES) for name in model.weights):
         findings.add("kv-scales-missing", CONFIG, "It declares a quantized KV cache, and no tensor holds its scales.")
 
 
 def _check_routing_biases(model: Model, findings: Findings) -> None:
-    source = own_report(model).get("source")
-    as_released = source.get("routing_bias_dtype") if isinstance(source, dict) else None
-    for tensor in model.routing_biases:
-        if tensor.dtype not in ("F32", as_released):
+    narrow = [tensor for tensor in model.routing_biases if tensor.dtype != "F32"]
+    dtype_in_source = _routing_bias_dtype_in_source(model) if narrow else None
+    for tensor in narrow:
+        if tensor.dtype != dtype_in_source:
             findings.add("routing-bias-narrowed", tensor.name, f"It is {tensor.dtype}, and releases keep it in F32.")
 
 
-def _check_modelopt_configs(model: Model, findings: Findings) -> None:
-    files, quantization = model.checkpoint.files, model.quantization
-    if quantization is None:
+def _routing_bias_dtype_in_source(model: Model) -> Any:
+    """What moeconv's report says, if the checkpoint has a readable one."""
+    files = model.checkpoint.files
+    if REPORT not in files.sizes:
+        return None
+    try:
+        source = files.read_json(REPORT).get("source")
+    except Malformed:
+        return None
+    return source.get("routing_bias_dtype") if isinstance(source, dict) else None
+
+
+def _check_settings(model: Model, findings: Findings) -> None:
+    if model.quantization is None:
         return
-    sizes = {each.config["group_size"] for each in quantization.schemes if "group_size" in each.config}
-    if len(sizes) == 1 and quantization.config.get("group_size") not in (None, *sizes):
+    config = model.quantization.config
+    sizes = {scheme.config["group_size"] for scheme in model.quantization.schemes if "group_size" in scheme.config}
+    if len(sizes) == 1 and config.get("group_size") not in (None, *sizes):
         findings.add("config-mismatch", CONFIG, f"Its group_size is not this format's, which is {sizes.pop()}.")
-    if QUANT_FILE not in files.sizes:
+    if unknown := model.unknown_settings():
+        findings.add("setting-unknown", CONFIG, f"Its quantization config sets {listing(unknown)}.")
+
+
+def _check_modelopt_file(model: Model, findings: Findings) -> None:
+    files = model.checkpoint.files
+    if model.quantization is None or QUANT_FILE not in files.sizes:
         return
     file = config_in_file(files.read_json(QUANT_FILE))
-    config = quantization.config
+    affected = engines_where(lambda engine: engine.prefers_modelopt_file)
     for key in ("quant_algo", "group_size", "quantized_layers", "ignore"):
-        ours, theirs = (
-            sorted(map(str, each[key])) if isinstance(each.get(key), list) else each.get(key) for each in (config, file)
-        )
-        if (ours or None) != (theirs or None) and (key != "group_size" or (ours and theirs)):
-            findings.add("configs-disagree", QUANT_FILE, f"Its {key} differs from config.json's.", ["trtllm"])
+        in_config, in_file = _comparable(model.quantization.config.get(key)), _comparable(file.get(key))
+        if key == "group_size" and None in (in_config, in_file):  # the format implies it
+            continue
+        if in_config != in_file:
+            findings.add("configs-disagree", QUANT_FILE, f"Its {key} differs from config.json's.", affected)
+
+
+def _comparable(value: Any) -> Any:
+    """The order of a list does not matter, and an empty value equals an absent one."""
+    if not value:
+        return None
+    return sorted(map(str, value)) if isinstance(value, list) else value
 
 
 def _check_side_files(model: Model, findings: Findings) -> None:
-    files, raw = model.checkpoint.files, model.checkpoint.config
+    files, config = model.checkpoint.files, model.checkpoint.config
     if not any(name in files.sizes for name in _TOKENIZERS):
         findings.add("tokenizer-missing", _TOKENIZERS[0], "The folder has no tokenizer.")
-    if raw.get("vision_config") and not any(name in files.sizes for name in _PROCESSORS):
+    if config.get("vision_config") and not any(name in files.sizes for name in _PROCESSORS):
         findings.add("processor-missing", _PROCESSORS[0], "The config has a vision_config.")
-    classes = raw["auto_map"].values() if isinstance(raw.get("auto_map"), dict) else ()
-    modules = {f"{name.rpartition('.')[0]}.py" for name in classes if isinstance(name, str) and "--" not in name}
-    findings.add("code-missing", sorted(modules - files.sizes.keys()), "The config's auto_map names it.")
-    for name in files.sizes:
+    findings.add("code-missing", sorted(_code_files(config) - files.sizes.keys()), "The config's auto_map names it.")
+    for name, size in files.sizes.items():
         if name in _SETTINGS:
-            files.read_json(name)
+            files.read_json(name)  # this raises if the file is damaged
         elif name in _TOKENIZERS:
-            refuse_lfs_pointer(files.read(name, 0, min(len(LFS_POINTER), files.sizes[name])), files.show(name))
+            refuse_lfs_pointer(files.read(name, 0, min(len(LFS_POINTER), size)), files.show(name))
+
+
+def _code_files(config: dict[str, Any]) -> set[str]:
+    """The modules that `auto_map` expects in the folder. A class with `--` in its name lies in another repository."""
+    auto_map = config.get("auto_map")
+    if not isinstance(auto_map, dict):
+        return set()
+    classes = [name for name in auto_map.values() if isinstance(name, str) and "--" not in name]
+    return {f"{name.rpartition('.')[0]}.py" for name in classes}

@@ -1,0 +1,59 @@
+"""Writes the output's `config.json`, and its dialect's own files."""
+
+from moeconv.conversion.planning.work import Work, writes
+from moeconv.engines.registry import ENGINES
+from moeconv.errors import listing
+from moeconv.models.dialects.dialect import Contents
+from moeconv.models.dialects.registry import DIALECTS, with_quantization_config
+from moeconv.models.dialects.scheme import StorageScheme
+from moeconv.models.dialects.skip_list import skip_list
+from moeconv.models.dialects.stored import KV_CACHE_SCALES
+from moeconv.models.model import Model
+from moeconv.storage.checkpoint import CONFIG
+from moeconv.storage.output import json_bytes
+
+
+def quantized_configs(
+    model: Model, works: list[Work], modules: dict[StorageScheme, list[str]], power_of_two: bool
+) -> dict[str, bytes]:
+    """The files by name, for an output in which `modules` are quantized."""
+    dialect = DIALECTS[next(iter(modules)).dialect]
+    quantized = {module for names in modules.values() for module in names}
+    written = (tensor for work in works for tensor in writes(work))
+    skip = skip_list(written, _further_skip_entries(model, dialect.name, quantized))
+    contents = Contents(modules, skip, model.config.dtype, power_of_two)
+    config = dialect.declare(contents)
+    files = {CONFIG: with_quantization_config(model.checkpoint.config, config), **dialect.extra_files(config, contents)}
+    return {name: json_bytes(value) for name, value in files.items()}
+
+
+def unquantized_configs(model: Model) -> dict[str, bytes]:
+    return {CONFIG: json_bytes(with_quantization_config(model.checkpoint.config, None))}
+
+
+def kv_cache_scales(model: Model) -> list[str]:
+    """The source's tensors that are dropped, because our configs declare no quantized KV cache."""
+    if model.quantization is None:
+        return []
+    return [name for name in model.checkpoint.tensors if name.endswith(KV_CACHE_SCALES)]
+
+
+def kv_cache_warnings(dropped: list[str]) -> list[str]:
+    if not dropped:
+        return []
+    return [f"The source's KV-cache scales are dropped ({listing(dropped)}), so serve with the default cache dtype."]
+
+
+def _further_skip_entries(model: Model, dialect: str, quantized: set[str]) -> list[str]:
+    """The entries that the names of the unquantized matrices do not give."""
+    entries: list[str] = []
+    for engine in ENGINES.values():
+        entries += engine.family_rule(model.family).also_skip.get(dialect, ())
+    if any(".self_attn." in module for module in quantized):
+        entries = [entry for entry in entries if "self_attn" not in entry]
+    for _, routed in model.routed:
+        if routed.module not in quantized:  # some engines look for the layer, and others for each expert
+            entries.append(routed.module)
+            for projection in routed.projections:
+                entries += routed.modules(projection)
+    return entries

@@ -1,0 +1,79 @@
+"""The `engines.<name>` lines in the files of formats and families. Where a line is missing, the answer is unknown."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from enum import Enum
+from fnmatch import fnmatchcase
+
+from moeconv.models.families.config import ModelConfig
+
+
+class Verdict(Enum):
+    """Whether an engine loads something."""
+
+    LOADS = "loads"
+    UNKNOWN = "unknown"
+    REFUSES = "refuses"  # it raises, or it loads wrong weights
+
+    @classmethod
+    def of(cls, loads: bool | None) -> "Verdict":
+        if loads is None:
+            return cls.UNKNOWN
+        return cls.LOADS if loads else cls.REFUSES
+
+    @classmethod
+    def worst(cls, verdicts: Iterable["Verdict"]) -> "Verdict":
+        """The verdict on a whole, from the verdicts on its parts."""
+        found = set(verdicts)
+        for verdict in (cls.REFUSES, cls.UNKNOWN):
+            if verdict in found:
+                return verdict
+        return cls.LOADS
+
+
+@dataclass(frozen=True)
+class SchemeRule:
+    """What one engine does with one storage scheme."""
+
+    loads: bool | None = None
+    reason: str | None = None  # why it does not load, where there is more to say than that
+    only_families: tuple[str, ...] | None = None
+    mixes: bool = True  # whether it loads beside other formats in one checkpoint
+    # The oldest generation of GPU that serves it, as 90 for sm90. Without it, every generation is unknown.
+    least_arch: int | None = None
+    most_arch: int | None = None
+    # Under tensor parallelism, a rank's share of an MLP's width must be a multiple of this. Without it, only
+    # one rank is known to work.
+    share_multiple: int | None = None
+    blackwell_share_multiple: int | None = None  # replaces it for gated routed experts, from sm100 on
+    also_takes: tuple[str, ...] = ()  # other suffixes under which the engine finds the block scales
+    builds_mtp_unquantized: bool = False  # whatever the config says of those layers
+    skip_stops_fusion: bool = False  # a shared expert in the skip list is then not loaded into a routed slot
+
+
+@dataclass(frozen=True)
+class FamilyRule:
+    """What one engine does with one family. The globs match "<format> <dialect>"."""
+
+    loads: bool | None = None
+    refuses: tuple[str, ...] = ()  # globs of the schemes that do not load for this family
+    loads_stacked: tuple[str, ...] = ()  # globs of the schemes that also load as `experts.gate_up_proj` stacks
+    only_stacked: bool = False  # it has no mapping from per-expert names
+    quantizes_router: bool = False  # unless the skip list names it
+    quantizes_towers: bool = False
+    # The engine loads the shared expert into a routed expert's slot if the config has these values. An empty table
+    # means always, and None never.
+    fuses_shared_expert_if: dict[str, int] | None = None
+    heeds_skipped_shared_expert: bool = True  # False if it fuses even where the scheme has `skip_stops_fusion`
+    also_skip: dict[str, tuple[str, ...]] = field(default_factory=dict)  # by dialect, more entries for the skip list
+
+    def refuses_scheme(self, label: str) -> bool:
+        return any(fnmatchcase(label, glob) for glob in self.refuses)
+
+    def takes_stacked(self, label: str) -> bool:
+        return any(fnmatchcase(label, glob) for glob in self.loads_stacked)
+
+    def fuses_shared_expert(self, config: ModelConfig) -> bool:
+        if self.fuses_shared_expert_if is None:
+            return False
+        return all(config.get(key) == value for key, value in self.fuses_shared_expert_if.items())
