@@ -4,13 +4,14 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from moeconv import schema
 from moeconv.errors import MoeconvError, require_version
 from moeconv.kernels.packed_mlp import PackedMlp
 from moeconv.kernels.table import KERNELS
 from moeconv.models.dialects.modelopt import QUANT_FILE
 from moeconv.models.dialects.registry import KEY, PACKED_METHOD
 from moeconv.models.families.family import STANDARD, Family
+from moeconv.models.families.registry import family_from_record
+from moeconv.models.families.version_1 import family_record
 from moeconv.models.model import Model, read_model
 from moeconv.storage.checkpoint import CONFIG, Checkpoint, open_checkpoint
 from moeconv.storage.files import ReplacedFiles, parse_json
@@ -44,7 +45,7 @@ def unpack_record(layers: list[PackedMlp], family: Family, files: dict[str, byte
     tensors = (tensor for packed in layers for tensor in packed.canonical.tensors())
     return {
         "version": PACKED_VERSION,
-        "family": asdict(family, dict_factory=lambda items: {key: value for key, value in items if value is not None}),
+        "family": family_record(family),
         "files": {name: data.decode("latin-1") for name, data in files.items()},  # one character per byte
         "tensors": {tensor.name: f"{tensor.dtype} {' '.join(map(str, tensor.shape))}".strip() for tensor in tensors},
     }
@@ -92,7 +93,7 @@ def _restore(checkpoint: Checkpoint, entries: dict[str, Any], record: dict[str, 
     ours = tuple(f"{module}.{start}" for module in entries for start in ("fc1_", "fc2_", "original_"))
     tensors |= {name: tensor for name, tensor in checkpoint.tensors.items() if not name.startswith(ours)}
     where = checkpoint.files.show(UNPACK_RECORD)
-    family = schema.build(Family, record["family"], f"{where}: family.")
+    family = family_from_record(record["family"], where)
     files = ReplacedFiles(checkpoint.files, configs)
     original = Checkpoint(files, parse_json(configs[CONFIG], where), checkpoint.shards, tensors)
     model = read_model(original, STANDARD if family == STANDARD else family)

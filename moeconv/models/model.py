@@ -101,8 +101,9 @@ class Model:
             )
         if self.family is STANDARD:
             notices.append(
-                f"The model_type {self.config.model_type} is unknown. Its experts have the standard names, so they are "
-                "read as SwiGLU gate, up and down. If they compute something else, describe them in a file for --family."
+                f"The model_type {self.config.model_type} is unknown. Its experts have the standard names, so they "
+                "are read as SwiGLU gate, up and down. If they compute something else, describe them in a file for "
+                "--family."
             )
         if self.config.mtp_layers and not any(layer.is_mtp for layer in self.layers):
             notices.append(

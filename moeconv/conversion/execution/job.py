@@ -174,7 +174,7 @@ class Job:
             "recipe": digest(
                 recipe,
                 details.get("rounding"),
-                plan.model.family,
+                plan.model.family.resume_key(),
                 *plan.configs.values(),
                 *(shard.header for shard in plan.shards.shards),
             ),

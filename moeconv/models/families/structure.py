@@ -114,7 +114,7 @@ def find_layers(family: Family, config: ModelConfig, shapes: Shapes) -> list[Lay
 
 
 def _require_experts(family: Family, config: ModelConfig, layers: list[Layer], shapes: Shapes) -> None:
-    recognized = set()
+    recognized: set[str] = set()
     for layer in layers:
         if layer.routed:
             recognized.update(layer.routed.all_weights(), _bias_names(family, layer.routed))

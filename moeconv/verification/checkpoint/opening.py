@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from moeconv.errors import Malformed, MoeconvError
+from moeconv.models.dialects.grouping import try_grouping
 from moeconv.models.dialects.registry import DIALECTS, KEY, read_quantization_config
 from moeconv.models.dialects.scheme import StorageScheme, schemes_in
-from moeconv.models.dialects.stored import sort_out
 from moeconv.models.model import Model, read_model
 from moeconv.storage.checkpoint import CONFIG, Checkpoint, open_checkpoint
 from moeconv.storage.files import Files
@@ -61,13 +61,12 @@ def _undeclared_scheme(checkpoint: Checkpoint) -> StorageScheme | None:
         if quantization:
             declared = quantization.schemes
 
-    _, unexplained = sort_out(checkpoint.tensors, declared)
-    if not unexplained:
+    if not try_grouping(checkpoint.tensors, declared).leftovers:
         return None
     for dialect in DIALECTS:
-        weights, unexplained = sort_out(checkpoint.tensors, schemes_in(dialect))
-        found = {weight.scheme for weight in weights.values() if weight.scheme}
-        if not unexplained and len(found) == 1 and found.isdisjoint(declared):
+        grouping = try_grouping(checkpoint.tensors, schemes_in(dialect))
+        found = {weight.scheme for weight in grouping.weights.values() if weight.scheme}
+        if not grouping.leftovers and len(found) == 1 and found.isdisjoint(declared):
             return found.pop()
     return None
 
