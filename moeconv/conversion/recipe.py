@@ -59,7 +59,10 @@ class Recipe:
         return settings
 
     def as_toml(self) -> str:
-        return schema.to_toml(self.settings())
+        settings = self.settings()
+        # Users edit this file, so each override is a table of its own, however short it is.
+        overrides = ["[[overrides]]\n" + schema.to_toml(override) for override in settings.pop("overrides", [])]
+        return "\n".join([schema.to_toml(settings), *overrides])
 
     def format_named(self, name: str) -> Format | None:
         """The format that a name in this recipe stands for. None means unquantized."""

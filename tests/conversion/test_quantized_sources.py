@@ -3,6 +3,7 @@ import torch
 from torch.nn.functional import pad
 
 import moeconv
+from moeconv.engines.registry import ENGINES, SERVING_ENGINES
 from moeconv import MoeconvError
 from moeconv.models.dialects.scheme import schemes_of
 from tests.support.checkpoints import EXPERT, assert_same_tensors, declaration, decode, edited, load
@@ -10,7 +11,14 @@ from tests.support.corpus import drop, fuse, set_byte
 from tests.support.weights import FORMATS, raw, relative_error
 
 UP = f"{EXPERT}.up_proj"
-PAIRS = sorted({(name, each.dialect) for name, fmt in FORMATS.items() for each in schemes_of(fmt) if each.engines})
+PAIRS = sorted(
+    {
+        (name, scheme.dialect)
+        for name, fmt in FORMATS.items()
+        for scheme in schemes_of(fmt)
+        if any(ENGINES[engine].scheme_rule(scheme).loads for engine in SERVING_ENGINES)
+    }
+)
 ATTENTION = "model.layers.0.self_attn.kv_a_proj_with_mqa"  # 192 rows, so it ends in a partial block
 
 

@@ -63,7 +63,8 @@ def check_agreement(
             key,
             matrix=some_matrices(stack.matrices, slice(first, first + 1)),
             sources={other: source[first : first + 1] for other, source in sources.items()},
-            siblings=siblings,
+            # The search takes long, so it is made only for the mismatch that the user will read about.
+            siblings=siblings if findings.would_lead("weights-differ", stack.names[first]) else None,
         )
         diagnosis = _flushed_by_outlier(stacks, sources, key, first) or mismatch.diagnose()
         findings.add(diagnosis.code, (stack.names[index] for index in wrong), diagnosis.detail)

@@ -111,6 +111,12 @@ class Findings:
         with self._lock:
             return any(group.code in codes for group in self._details)
 
+    def would_lead(self, code: str, name: str) -> bool:
+        """Whether a finding for this name would, so far, be the one whose detail is shown."""
+        with self._lock:
+            names = [other for group, details in self._details.items() if group.code == code for other in details]
+        return all(_reading_order(name) < _reading_order(other) for other in names)
+
     def stopping(self, engine: str) -> list[str]:
         """The codes of the faults that this engine would meet."""
         return [group.code for group in self._details if group.is_fault_in([engine])]
@@ -121,9 +127,13 @@ class Findings:
         return sorted(findings, key=lambda finding: (finding.severity, finding.code))
 
 
+def _reading_order(name: str) -> tuple[int, str]:
+    return len(name), name  # Expert 2 comes before expert 10.
+
+
 def _merge(group: _Group, details: dict[str, str], target_engines: list[str]) -> Finding:
     kind = finding_kinds()[group.code]
-    names = sorted(details, key=lambda name: (len(name), name))  # Expert 2 comes before expert 10.
+    names = sorted(details, key=_reading_order)
     if group.engines is None:
         engines = list(SERVING_ENGINES)
         titles = "every engine"

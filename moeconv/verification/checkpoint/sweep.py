@@ -127,9 +127,7 @@ class Sweep:
             check_shared_scale(gate_and_up, self._findings)
             if source_mlp and source_experts:
                 expected = source_mlp.expected_values(source_experts, expert_range)
-                # Only the first mismatch is looked for among the layer's other experts, which takes long.
-                siblings = None if self._findings.has("weights-differ") else source_mlp.matrices
-                check_agreement(stacks, expected.projections, self._findings, siblings)
+                check_agreement(stacks, expected.projections, self._findings, source_mlp.matrices)
             if mlp.role == "routed" and not self._findings.has(*_ENDS_THE_KERNEL_CHECK):
                 self._check_on_kernel(experts, mlp, expert_range)
 
