@@ -1,4 +1,9 @@
-"""A group of one layer's experts. Gate and up are fields; only a family and a layout know an order."""
+"""The weights of a group of one layer's experts.
+
+Gate and up are separate fields here. Only a family and a kernel's layout know in which order they are stored.
+"""
+
+from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -9,21 +14,23 @@ from torch import Tensor
 from moeconv.models.activation import Activation
 from moeconv.numerics.tensor import Matrices, QuantizedTensor
 
-M = TypeVar("M", bound=Matrices, covariant=True)
-N = TypeVar("N", bound=Matrices)
+Projection = TypeVar("Projection", bound=Matrices, covariant=True)
+NewProjection = TypeVar("NewProjection", bound=Matrices)
 
 
 @dataclass(frozen=True)
-class ExpertWeights(Generic[M]):
-    gate: M | None  # [E, I, H]
-    up: M  # [E, I, H]
-    down: M  # [E, H, I]
+class ExpertWeights(Generic[Projection]):
+    """The plain or quantized weights of E experts, with a hidden size H and an intermediate size I."""
+
+    gate: Projection | None  # [E, I, H], or None if the activation is not gated
+    up: Projection  # [E, I, H]
+    down: Projection  # [E, H, I]
     activation: Activation = field(default_factory=Activation)
     gate_bias: Tensor | None = None  # [E, I]
-    up_bias: Tensor | None = None
+    up_bias: Tensor | None = None  # [E, I]
     down_bias: Tensor | None = None  # [E, H]
-    input_scale: Tensor | None = None  # [E], of gate's and up's input
-    down_input_scale: Tensor | None = None
+    input_scale: Tensor | None = None  # [E], for the input of gate and up
+    down_input_scale: Tensor | None = None  # [E]
 
     @property
     def count(self) -> int:
@@ -38,21 +45,27 @@ class ExpertWeights(Generic[M]):
         return self.up.shape[2]
 
     @property
-    def projections(self) -> dict[str, M]:
-        gate = {} if self.gate is None else {"gate": self.gate}
-        return {**gate, "up": self.up, "down": self.down}
+    def projections(self) -> dict[str, Projection]:
+        """The projections that are present, by name, in the order gate, up, down."""
+        if self.gate is None:
+            return {"up": self.up, "down": self.down}
+        return {"gate": self.gate, "up": self.up, "down": self.down}
 
-    def with_projections(self, projections: dict[str, N]) -> "ExpertWeights[N]":
-        return cast("ExpertWeights[N]", replace(self, **projections))  # type: ignore[arg-type]
+    def with_projections(self, projections: dict[str, NewProjection]) -> ExpertWeights[NewProjection]:
+        """Return a copy in which these projections are replaced. Biases and input scales stay."""
+        changes: dict[str, Any] = dict(projections)
+        return cast("ExpertWeights[NewProjection]", replace(self, **changes))
 
-    def map(self, change: Callable[[M], N]) -> "ExpertWeights[N]":
+    def map(self, change: Callable[[Projection], NewProjection]) -> ExpertWeights[NewProjection]:
+        """Apply the same change to each projection, such as dequantizing it."""
         return self.with_projections({name: change(stack) for name, stack in self.projections.items()})
 
-    def map_tensors(self, change: Callable[[Tensor], Tensor]) -> "ExpertWeights[M]":
-        """The same change to every tensor, such as a move to a device or a choice of experts."""
-        changed: dict[str, Any] = {
-            name: value.map(change) if isinstance(value, QuantizedTensor) else change(value)
-            for name, value in vars(self).items()
-            if isinstance(value, Matrices)
-        }
-        return replace(self, **changed)
+    def map_tensors(self, change: Callable[[Tensor], Tensor]) -> ExpertWeights[Projection]:
+        """Apply the same change to every tensor, such as a move to a device or a choice of experts."""
+        changes: dict[str, Any] = {}
+        for name, value in vars(self).items():
+            if isinstance(value, QuantizedTensor):
+                changes[name] = value.map(change)
+            elif isinstance(value, Tensor):
+                changes[name] = change(value)
+        return replace(self, **changes)

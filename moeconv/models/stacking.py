@@ -1,62 +1,61 @@
-"""Between a family's fused tensors and gate and up as separate stacks."""
-
-from dataclasses import replace
-from typing import Any
+"""Splits and joins the 3-D tensors in which some families stack all experts, with gate and up in one tensor."""
 
 import torch
 from torch import Tensor
 
 from moeconv.models.families.family import Stacking
-from moeconv.numerics.tensor import Matrices, QuantizedTensor, dequantize
+from moeconv.numerics.tensor import Matrices, QuantizedTensor, combine_parts, dequantize
 
 
-def half_rows(fused: Stacking, intermediate: int) -> dict[str, slice]:
-    """Gate's and up's rows in a gated `[E, 2I, ...]` tensor."""
-    if fused.interleaved:
+def half_rows(stacking: Stacking, intermediate: int) -> dict[str, slice]:
+    """Return the rows of "gate" and of "up" in a tensor `[E, 2 * intermediate, ...]` that holds both."""
+    if stacking.interleaved:
         return {"gate": slice(0, None, 2), "up": slice(1, None, 2)}
     return {"gate": slice(0, intermediate), "up": slice(intermediate, None)}
 
 
-def split(fused: Stacking, gate_up: Matrices) -> dict[str, Matrices]:
-    """Views where possible. Halves that share a block are decoded."""
-    rows = half_rows(fused, gate_up.shape[1] // 2)
+def split(stacking: Stacking, gate_up: Matrices) -> dict[str, Matrices]:
+    """Return "gate" and "up" as views. Quantized halves that share a block are dequantized first."""
+    rows = half_rows(stacking, gate_up.shape[1] // 2)
     if isinstance(gate_up, QuantizedTensor):
-        gate, up = (gate_up.rows(chosen) for chosen in rows.values())
+        gate = gate_up.rows(rows["gate"])
+        up = gate_up.rows(rows["up"])
         if gate is not None and up is not None:
             return {"gate": gate, "up": up}
     values = dequantize(gate_up)
-    return {name: values[:, chosen] for name, chosen in rows.items()}
+    return {"gate": values[:, rows["gate"]], "up": values[:, rows["up"]]}
 
 
-def join(fused: Stacking, gate: Matrices | None, up: Matrices) -> Matrices:
-    def joined(first: Tensor, second: Tensor) -> Tensor:
-        return torch.stack((first, second), 2 if fused.interleaved else 1).flatten(1, 2)
+def join(stacking: Stacking, gate: Matrices | None, up: Matrices) -> Matrices:
+    """Undo `split`. Quantized halves must have the same global scale, and no block may span both."""
+
+    def join_rows(gate_rows: Tensor, up_rows: Tensor) -> Tensor:
+        return torch.stack((gate_rows, up_rows), 2 if stacking.interleaved else 1).flatten(1, 2)
 
     if gate is None:
         return up
     if not (isinstance(gate, QuantizedTensor) and isinstance(up, QuantizedTensor)):
-        return joined(dequantize(gate), dequantize(up))
-    if gate.block_scales is None or up.block_scales is None:
-        return replace(up, codes=joined(gate.codes, up.codes))
-    return replace(up, codes=joined(gate.codes, up.codes), block_scales=joined(gate.block_scales, up.block_scales))
+        return join_rows(dequantize(gate), dequantize(up))
+    gate_parts = gate.parts()
+    up_parts = up.parts()
+    names = {"codes", *gate.block_parts(), *up.block_parts()}
+    return up.with_parts({name: join_rows(gate_parts[name], up_parts[name]) for name in names})
 
 
 def transpose(matrices: Matrices) -> Matrices:
-    """Matrices whose blocks are not square are decoded."""
-    turned = matrices.transposed() if isinstance(matrices, QuantizedTensor) else None
-    return dequantize(matrices).mT.contiguous() if turned is None else turned
+    """Transpose each matrix. Quantized ones are dequantized first, unless their blocks are square."""
+    if isinstance(matrices, QuantizedTensor):
+        transposed = matrices.transposed()
+        if transposed is not None:
+            return transposed
+    return dequantize(matrices).mT.contiguous()
 
 
 def concatenate(stacks: list[Matrices]) -> Matrices:
-    """Several stacks' experts in one."""
-    first = stacks[0]
+    """Put the experts of several stacks into one. The result is quantized if all of them are."""
     if len(stacks) == 1:
-        return first
-    if not isinstance(first, QuantizedTensor):
-        return torch.cat([dequantize(stack) for stack in stacks])
-    parts: dict[str, Any] = {
-        name: torch.cat([getattr(stack, name) for stack in stacks])
-        for name, part in vars(first).items()
-        if isinstance(part, Tensor)
-    }
-    return replace(first, **parts)
+        return stacks[0]
+    quantized = [stack for stack in stacks if isinstance(stack, QuantizedTensor)]
+    if len(quantized) == len(stacks):
+        return combine_parts(quantized, torch.cat)
+    return torch.cat([dequantize(stack) for stack in stacks])

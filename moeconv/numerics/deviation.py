@@ -1,5 +1,7 @@
 """How far decoded matrices lie from their source."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 
 import torch
@@ -7,30 +9,41 @@ from torch import Tensor
 
 from moeconv.numerics.formats import Coding
 
+_DEFAULT_RUN_LENGTH = 32
+
 
 def run_length(coding: Coding) -> int:
-    """Errors are bounded run by run along a row, so that one bad block among millions shows."""
-    height, width = coding.block or (0, 0)
+    """Return how many neighbouring weights of a row are judged together.
+
+    Errors are bounded run by run, so that one bad block among millions shows. A run is a block where that is a
+    stretch of one row.
+    """
+    if not coding.block:
+        return _DEFAULT_RUN_LENGTH
+    height, width = coding.block
     if height == 1 and width > 0:
         return width
-    return 32
+    return _DEFAULT_RUN_LENGTH
 
 
 @dataclass(frozen=True)
 class Deviation:
-    """One figure per matrix."""
+    """Each field is float64 `[E]` on the CPU, with one figure for each matrix."""
 
     squared_error: Tensor
     squared_source: Tensor
     excess: Tensor  # the most by which any run's squared error exceeds the format's bound
-    amax: Tensor
+    amax: Tensor  # the source's largest magnitude
 
     @classmethod
-    def of_parts(cls, parts: Tensor) -> "Deviation":
-        """From `[E, parts, 4]`, which holds the four figures for each part of each matrix."""
-        sums, peaks = parts[..., :2].sum(1, dtype=torch.float64), parts[..., 2:].amax(1)
-        return cls(*torch.cat([sums, peaks], 1).cpu().unbind(1))
+    def of_parts(cls, parts: Tensor) -> Deviation:
+        """Gather `[E, parts, 4]`, which holds the four figures, in the fields' order, for each part of each matrix."""
+        sums = parts[..., :2].sum(1, dtype=torch.float64)
+        maxima = parts[..., 2:].amax(1)
+        squared_error, squared_source, excess, amax = torch.cat([sums, maxima], 1).cpu().unbind(1)
+        return cls(squared_error, squared_source, excess, amax)
 
     @property
     def relative_error(self) -> Tensor:
+        """The relative L2 error, which is 0 for an all-zero matrix that stayed so."""
         return torch.where(self.squared_error == 0, 0.0, self.squared_error / self.squared_source).sqrt()

@@ -68,6 +68,10 @@ class Search:
     offsets: tuple[int, ...]  # steps from the absmax scale, as the scale type defines them; the earlier wins a tie
     global_divisor: float | None = None  # the global scale is the matrix's largest magnitude divided by this
 
+    def __post_init__(self) -> None:
+        if self.offsets[:1] != (0,):
+            raise MoeconvError(f"A search starts at the absmax scale. Put 0 first in its offsets, {self.offsets}.")
+
 
 @dataclass(frozen=True)
 class Format:

@@ -15,23 +15,28 @@ from moeconv.numerics.tensor import QuantizedTensor
 def quantize_together(
     stacks: Sequence[Tensor], fmt: Format, rounding: Rounding, backend: Backend
 ) -> list[QuantizedTensor]:
-    """Quantize `[E, out, in]` stacks that an engine fuses, so that matrix e of each has one global scale."""
+    """Quantize `[E, out, in]` stacks that an engine fuses, so that an expert has the same global scale in each."""
     global_scale = None
     if fmt.coding.global_scale:
         amax = backend.amax(stacks[0])
         for stack in stacks[1:]:
             amax = torch.maximum(amax, backend.amax(stack))
         global_scale = global_scale_for(amax, fmt, rounding)
-    return [
-        QuantizedTensor(fmt, *backend.encode(stack, fmt.coding, rounding, global_scale), global_scale)
-        for stack in stacks
-    ]
+
+    quantized = []
+    for stack in stacks:
+        codes, block_scales = backend.encode(stack, fmt.coding, rounding, global_scale)
+        quantized.append(QuantizedTensor(fmt, codes, block_scales, global_scale))
+    return quantized
 
 
 def global_scale_for(amax: Tensor, fmt: Format, rounding: Rounding) -> Tensor | None:
+    """Return the global scales of matrices with these largest magnitudes, or None if the format has none."""
     if not fmt.coding.global_scale:
         return None
-    divisor = (rounding.search and rounding.search.global_divisor) or fmt.coding.largest
+    divisor = fmt.coding.largest
+    if rounding.search and rounding.search.global_divisor:
+        divisor = rounding.search.global_divisor
     # On a GPU, torch divides by a Python number through its reciprocal, which rounds differently.
     scale = (amax / torch.full_like(amax, divisor)).clamp_(min=MIN_GLOBAL_SCALE)
     return scale.masked_fill_(amax == 0, 1.0)

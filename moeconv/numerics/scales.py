@@ -123,7 +123,9 @@ class E8M0Scale(ByteScale):
 
     def absmax(self, block_amax: Tensor, element: Element, global_scale: Tensor) -> Tensor:
         exponents = ceil_log2(block_amax.double() / (element.largest * global_scale))
-        return (exponents + E8M0_BIAS).masked_fill(block_amax == 0, 0).clamp(0, E8M0_MAX).byte()
+        codes = (exponents + E8M0_BIAS).masked_fill(block_amax == 0, 0).clamp(0, E8M0_MAX)
+        # Callers notice a NaN or an infinity in the weights by its huge scale.
+        return codes.masked_fill(~block_amax.isfinite(), E8M0_MAX).byte()
 
     def divisors(self, stored: Tensor) -> Tensor:
         return power_of_two(stored.int() - E8M0_BIAS)

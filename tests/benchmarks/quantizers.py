@@ -1,4 +1,4 @@
-"""Each Triton quantizer beside a device copy, ModelOpt and torchao. Needs a GPU.
+"""Times each Triton quantizer beside a device copy, ModelOpt and torchao. It needs a GPU.
 
 python -m tests.benchmarks.quantizers [--no-peers]
 """
@@ -14,7 +14,7 @@ from moeconv.numerics.quantize import quantize_together
 from moeconv.numerics.rounding import Rounding
 from tests.support.weights import FORMATS
 
-# Format, rounding, and the target in GB/s of BF16 input on an H100.
+# Each row is a format, a rounding, and the target in GB/s of BF16 input on an H100.
 ROWS = [
     ("fp8-block", "absmax", 1700),
     ("mxfp8", "absmax", 1950),
@@ -27,15 +27,16 @@ ROWS = [
 
 
 def gate_and_up():
-    """Of one Qwen3-30B-A3B layer: 0.8 GB."""
+    """Return weights of the size of one Qwen3-30B-A3B layer's gate and up: 0.8 GB."""
     return (torch.randn(128, 1536, 2048, device="cuda") * 0.02).bfloat16()
 
 
 def rate(work, weights, milliseconds=100):
+    """Return the speed of `work` in GB/s of `weights`."""
     return weights.nbytes / do_bench(work, warmup=10, rep=milliseconds, return_mode="median") / 1e6
 
 
-def ours(weights, name, rounding):
+def moeconv_quantizer(weights, name, rounding):
     fmt = FORMATS[name]
     return partial(quantize_together, [weights], fmt, Rounding.for_format(fmt, rounding), load_backend("triton"))
 
@@ -62,20 +63,26 @@ def torchao(matrix, name):
         return nvfp4_tensor.nvfp4_quantize(values, 16, nvfp4_tensor.per_tensor_amax_to_scale(values.abs().max()))
 
     function = {"mxfp8": mxfp8, "nvfp4": nvfp4}.get(name)
-    return function and partial(torch.compile(function), matrix)
+    if function is None:
+        return None
+    return partial(torch.compile(function), matrix)
 
 
 def main():
-    weights, peers = gate_and_up(), [] if "--no-peers" in sys.argv else [modelopt, torchao]
+    weights = gate_and_up()
+    peers = [] if "--no-peers" in sys.argv else [modelopt, torchao]
     print(f"{torch.cuda.get_device_name()}, GB/s of BF16 input")
     print(f"device copy {rate(partial(torch.empty_like(weights).copy_, weights), weights):.0f}")
     for name, rounding, target in ROWS:
-        speed = rate(ours(weights, name, rounding), weights)
+        speed = rate(moeconv_quantizer(weights, name, rounding), weights)
         line = f"{name:10} {rounding:7} moeconv {speed:5.0f}"
-        line += f"  target {target} {'met' if speed >= target else 'MISSED'}" if target else ""
-        for peer in peers if rounding == "absmax" else []:
-            if work := peer(weights.flatten(0, 1), name):
-                line += f"  {peer.__name__} {rate(work, weights):.0f}"
+        if target:
+            line += f"  target {target} {'met' if speed >= target else 'MISSED'}"
+        if rounding == "absmax":  # the peers have no search
+            for peer in peers:
+                work = peer(weights.flatten(0, 1), name)
+                if work is not None:
+                    line += f"  {peer.__name__} {rate(work, weights):.0f}"
         print(line, flush=True)
 
 

@@ -1,13 +1,16 @@
-"""ModelOpt's own results. docs/formats.md lists the differences that these tests allow."""
+"""Compares with ModelOpt's own results. docs/formats.md lists the differences that these tests allow."""
+
+from dataclasses import replace
 
 import pytest
 import torch
 from modelopt.torch.quantization.qtensor import NVFP4QTensor
 
 import moeconv
+from moeconv.numerics.formats import Coding
 from moeconv.numerics.rounding import Rounding
 from tests.support.checkpoints import assert_same_tensors, load
-from tests.support.weights import assert_same_bytes, awkward, gaussian, quantized, raw
+from tests.support.weights import FORMATS, assert_same_bytes, awkward, gaussian, quantized, raw
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
@@ -15,10 +18,10 @@ from tests.support.weights import assert_same_bytes, awkward, gaussian, quantize
 def test_nvfp4_absmax_is_bit_exact(dtype, index):
     matrix = awkward(dtype)[index]
     codes, block_scales, global_scale = NVFP4QTensor.quantize(matrix, 16)
-    ours = quantized(matrix[None], "nvfp4", Rounding())
-    assert torch.equal(raw(ours.global_scale), raw(global_scale))
-    assert torch.equal(raw(ours.block_scales), raw(block_scales))
-    assert torch.equal(raw(ours.codes), raw(codes._quantized_data))
+    result = quantized(matrix[None], "nvfp4", Rounding())
+    assert torch.equal(raw(result.global_scale), raw(global_scale))
+    assert torch.equal(raw(result.block_scales), raw(block_scales))
+    assert torch.equal(raw(result.codes), raw(codes._quantized_data))
 
 
 @pytest.mark.parametrize("name", ["fp8", "fp8-block", "mxfp8"])
@@ -29,10 +32,17 @@ def test_eight_bit_formats_are_bit_exact(name):
 
 def test_mxfp4_differs_only_in_ties_and_the_sign_of_zero():
     weights = gaussian(1, 256, 256)
-    ours, theirs = (quantized(weights, "mxfp4", Rounding(), backend) for backend in ("cpu", "modelopt"))
-    assert torch.equal(ours.block_scales, theirs.block_scales)
-    assert not torch.equal(ours.decode(), theirs.decode())
-    assert torch.equal((ours.decode() - weights).abs(), (theirs.decode() - weights).abs())
+    result = quantized(weights, "mxfp4", Rounding(), "cpu")
+    modelopt_result = quantized(weights, "mxfp4", Rounding(), "modelopt")
+    assert torch.equal(result.block_scales, modelopt_result.block_scales)
+    assert not torch.equal(result.decode(), modelopt_result.decode())
+    assert torch.equal((result.decode() - weights).abs(), (modelopt_result.decode() - weights).abs())
+
+
+def test_torch_does_not_stand_in_for_modelopt():
+    fmt = replace(FORMATS["mxfp4"], coding=Coding("e2m1", block=(1, 32), scale_type="f32"))
+    with pytest.raises(moeconv.MoeconvError, match="cannot write this format"):
+        quantized(gaussian(1, 4, 32), fmt, Rounding(), "modelopt")
 
 
 def test_the_modelopt_back_end_writes_the_same_checkpoint(qwen, converted, tmp_path):

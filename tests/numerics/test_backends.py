@@ -1,3 +1,5 @@
+"""The compiled back ends give the torch back end's bytes and measurements."""
+
 import importlib.util
 
 import pytest
@@ -5,7 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from moeconv.numerics.backends import load_backend
+from moeconv.numerics.backends import BACKENDS, load_backend
 from moeconv.numerics.formats import all_formats
 from moeconv.numerics.rounding import Rounding
 from tests.support.weights import (
@@ -24,12 +26,17 @@ VECTORS = [
     pytest.param(fmt, vector, backend, id=f"{fmt.name}-{index}-{backend}")
     for fmt in all_formats().values()
     for index, vector in enumerate(fmt.vectors)
-    for backend in (["torch", "cpu"] if fmt.source_only else ["torch", *COMPILED])
+    for backend in ["torch", *COMPILED]
 ]
 
 
 def placed(weights, backend):
-    return weights.to(load_backend(backend).DEVICES[0])
+    return weights.to(BACKENDS[backend].devices[0])
+
+
+def spoil_some_codes(result):
+    """Make a stretch of each matrix wrong, so that the excess over the bound is not zero."""
+    result.codes.view(torch.uint8)[:, 3, :16] = 0x77
 
 
 @pytest.mark.parametrize(("fmt", "vector", "backend"), VECTORS)
@@ -67,9 +74,9 @@ def test_cpu_equals_the_reference_at_any_shape_and_size(fmt, rounding, rows, blo
 
 @every_scheme
 @pytest.mark.parametrize("backend", COMPILED)
-def test_views_of_a_fused_tensor(fmt, rounding, backend):
-    fused = placed(gaussian(2, 64, 64), backend)
-    for view in (fused[:, 32:], fused[:, 1::2], fused.mT):
+def test_views_of_a_stacked_tensor(fmt, rounding, backend):
+    stacked = placed(gaussian(2, 64, 64), backend)
+    for view in (stacked[:, 32:], stacked[:, 1::2], stacked.mT):
         expected = quantized(view.contiguous().cpu(), fmt, rounding, "torch")
         assert_same_bytes(quantized(view, fmt, rounding, backend), expected)
 
@@ -79,8 +86,9 @@ def test_a_matrix_split_over_threads(fmt, rounding):
     weights = gaussian(1, 2200, 32)
     result = quantized(weights, fmt, rounding)
     assert_same_bytes(result, quantized(weights, fmt, rounding, "torch"))
-    ours, reference = (load_backend(name).measure(weights, result) for name in ("cpu", "torch"))
-    torch.testing.assert_close(ours.squared_error, reference.squared_error, rtol=1e-4, atol=0)
+    actual = load_backend("cpu").measure(weights, result)
+    expected = load_backend("torch").measure(weights, result)
+    torch.testing.assert_close(actual.squared_error, expected.squared_error, rtol=1e-4, atol=0)
 
 
 @every_scheme
@@ -88,8 +96,8 @@ def test_a_matrix_split_over_threads(fmt, rounding):
 def test_measures_agree(fmt, rounding, backend):
     weights = awkward()[:7]
     result = quantized(weights, fmt, rounding)
-    result.codes.view(torch.uint8)[:, 3, :16] = 0x77  # so that the excess is not zero
-    actual = load_backend(backend).measure(placed(weights, backend), result.map(lambda t: placed(t, backend)))
+    spoil_some_codes(result)
+    actual = load_backend(backend).measure(placed(weights, backend), result.map(lambda part: placed(part, backend)))
     expected = load_backend("torch").measure(weights, result)
     assert (expected.excess > 0).sum() >= 4
     torch.testing.assert_close(vars(actual), vars(expected), rtol=1e-4, atol=1e-30)
@@ -101,9 +109,17 @@ def test_the_cpu_encodes_and_measures_every_readable_coding(fmt, rounding, dtype
     weights = awkward(dtype, columns=160 if fmt.hidden_multiple > 1 else 150)
     result = quantized(weights, fmt, rounding)
     assert_same_bytes(result, quantized(weights, fmt, rounding, "torch"))
-    result.codes.view(torch.uint8)[:, 3, :16] = 0x77
-    actual, expected = (load_backend(name).measure(weights, result) for name in ("cpu", "torch"))
+    spoil_some_codes(result)
+    actual = load_backend("cpu").measure(weights, result)
+    expected = load_backend("torch").measure(weights, result)
     torch.testing.assert_close(vars(actual), vars(expected), rtol=1e-4, atol=1e-30)
+
+
+@pytest.mark.parametrize("backend", COMPILED)
+def test_the_shipped_formats_do_not_fall_back_on_torch(backend):
+    for fmt in all_formats().values():
+        assert BACKENDS[backend].supports(fmt.coding), fmt.name
+        assert BACKENDS[backend].supports(fmt.coding, Rounding.for_format(fmt)), fmt.name
 
 
 def test_the_cpu_kernels_run_where_no_cache_can_be_written(monkeypatch):
@@ -112,5 +128,6 @@ def test_the_cpu_kernels_run_where_no_cache_can_be_written(monkeypatch):
 
     monkeypatch.setattr("numba.core.caching._CacheLocator.ensure_cache_path", refuse)
     spec = importlib.util.find_spec("moeconv.numerics.backends.cpu_kernels")
-    spec.loader.exec_module(kernels := importlib.util.module_from_spec(spec))
+    kernels = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(kernels)
     assert kernels.amax_bits(torch.arange(32, dtype=torch.int32).view(torch.uint32).numpy()) == 31

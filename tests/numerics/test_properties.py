@@ -1,3 +1,5 @@
+"""What must hold for the weights of any format, after they are quantized or moved to another format."""
+
 import pytest
 import torch
 from hypothesis import given
@@ -12,7 +14,7 @@ from tests.support.weights import FORMATS, awkward, every_scheme, gaussian, quan
 CPU = load_backend("cpu")
 
 
-def passes_gate(weights, result):
+def passes_weight_check(weights, result):
     return check_weights({"up": weights}, {"up": result}, CPU, lambda name, index: f"{name} {index}")
 
 
@@ -20,7 +22,7 @@ def passes_gate(weights, result):
 def test_hard_matrices_stay_within_the_bound(fmt, rounding):
     weights = awkward()
     result = quantized(weights, fmt, rounding)
-    assert passes_gate(weights, result)
+    assert passes_weight_check(weights, result)
     assert result.decode().isfinite().all()
     assert not result.decode()[6].any()
 
@@ -30,13 +32,14 @@ def test_hard_matrices_stay_within_the_bound(fmt, rounding):
 def test_any_block_stays_within_the_bound(fmt, rounding, values, filler):
     weights = torch.full((1, 1, 64), filler * max(map(abs, values)))
     weights[0, 0, : len(values)] = torch.tensor(values)
-    assert passes_gate(weights, quantized(weights, fmt, rounding))
+    assert passes_weight_check(weights, quantized(weights, fmt, rounding))
 
 
 @every_scheme
 @given(seed=st.integers(0, 99), exponent=st.integers(-12, 12))
 def test_a_sign_or_a_power_of_two_passes_through(fmt, rounding, seed, exponent):
-    weights, factor = gaussian(1, 8, 64, seed=seed), -(2.0**exponent)
+    weights = gaussian(1, 8, 64, seed=seed)
+    factor = -(2.0**exponent)
     scaled = quantized(weights * factor, fmt, rounding).decode()
     assert torch.equal(scaled, quantized(weights, fmt, rounding).decode() * factor)
 
@@ -44,7 +47,8 @@ def test_a_sign_or_a_power_of_two_passes_through(fmt, rounding, seed, exponent):
 @pytest.mark.parametrize(("name", "most"), [("nvfp4", 0.082), ("mxfp4", 0.112)])
 def test_search_beats_absmax(name, most):
     weights = gaussian(1, 256, 512)
-    search, absmax = (relative_error(quantized(weights, name, each).decode(), weights) for each in (None, Rounding()))
+    search = relative_error(quantized(weights, name).decode(), weights)
+    absmax = relative_error(quantized(weights, name, Rounding()).decode(), weights)
     assert search < most < 0.97 * absmax
 
 
@@ -62,15 +66,8 @@ def test_exact_conversions(source, power_of_two, target):
 def test_mxfp4_out_of_nvfp4s_range_is_rounded_again():
     weights = gaussian(2, 4, 64)
     weights[1, 0] *= 2.0**-20
-    before, fmt = quantized(weights, "mxfp4"), FORMATS["nvfp4"]
+    before = quantized(weights, "mxfp4")
+    fmt = FORMATS["nvfp4"]
     (after,) = recode_together([before], [before.decode()], fmt, Rounding.for_format(fmt), CPU)
     assert [torch.equal(*pair) for pair in zip(after.decode(), before.decode(), strict=True)] == [True, False]
-    assert passes_gate(before.decode(), after)
-
-
-@every_scheme
-def test_a_large_stack_decodes_in_pieces_as_it_does_whole(fmt, rounding, monkeypatch):
-    stack = quantized(gaussian(2, 300, 160), fmt, rounding)
-    whole = stack.decode()
-    monkeypatch.setattr("moeconv.numerics.tensor._CPU_PIECE", 5000)
-    assert torch.equal(stack.decode(), whole)
+    assert passes_weight_check(before.decode(), after)

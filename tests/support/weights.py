@@ -11,17 +11,20 @@ from moeconv.numerics.rounding import Rounding
 FORMATS = target_formats()
 
 
-def _schemes(formats):
-    seen = {}
+def _codings_and_roundings(formats):
+    """Return one test case for each pair of a coding and a rounding, under the first format that has it."""
+    cases = {}
     for fmt in formats.values():
         for rounding in (Rounding(), Rounding.for_format(fmt), Rounding.for_format(fmt, power_of_two=True)):
-            label = f"{fmt.name}-{rounding.name}{'-pow2' * rounding.power_of_two}"
-            seen.setdefault((fmt.coding, rounding), pytest.param(fmt, rounding, id=label))
-    return list(seen.values())
+            label = f"{fmt.name}-{rounding.name}"
+            if rounding.power_of_two:
+                label += "-pow2"
+            cases.setdefault((fmt.coding, rounding), pytest.param(fmt, rounding, id=label))
+    return list(cases.values())
 
 
-every_scheme = pytest.mark.parametrize(("fmt", "rounding"), _schemes(FORMATS))
-every_readable_scheme = pytest.mark.parametrize(("fmt", "rounding"), _schemes(FORMATS | all_formats()))
+every_scheme = pytest.mark.parametrize(("fmt", "rounding"), _codings_and_roundings(FORMATS))
+every_readable_scheme = pytest.mark.parametrize(("fmt", "rounding"), _codings_and_roundings(FORMATS | all_formats()))
 
 
 def gaussian(*shape, seed=0, scale=0.02, dtype=torch.bfloat16):
@@ -29,42 +32,47 @@ def gaussian(*shape, seed=0, scale=0.02, dtype=torch.bfloat16):
 
 
 def awkward(dtype=torch.bfloat16, rows=136, columns=160):
-    """Matrices with partial 128x128 blocks, each hard in its own way."""
+    """Return nine matrices with partial 128x128 blocks, each hard to round in its own way."""
     generator = torch.Generator().manual_seed(1)
     normal = torch.randn(rows, columns, generator=generator)
     wide = normal * 2.0 ** torch.randint(-22, 6, (rows, 1), generator=generator)
     spiky = normal * 2.0 ** torch.randint(-24, 1, (rows, columns), generator=generator)
     # A block maximum of 6 or 448 makes the scale a power of two, so these multiples land on ties.
     ties4 = torch.randint(-24, 25, (rows, columns), generator=generator) / 4
-    ties4[:, ::16], ties4[0, 0] = 6, 2688
+    ties4[:, ::16] = 6
+    ties4[0, 0] = 2688
     ties8 = torch.randint(-32, 33, (rows, columns), generator=generator) * 2.0 ** (
         torch.randint(-10, 4, (rows, columns), generator=generator)
     )
     ties8[:, ::32] = 448
     holes = normal.clone()
-    holes[:128, :128], holes[130] = 0, -0.0
+    holes[:128, :128] = 0
+    holes[130] = -0.0
     smallest = torch.finfo(dtype).smallest_normal
     stack = [normal * 0.02, wide, spiky, ties4, ties8, holes, normal * 0, normal * smallest, normal * 1e4]
     return torch.stack(stack).to(dtype)
 
 
 def quantized(weights, fmt, rounding=None, backend="cpu"):
-    fmt = all_formats()[fmt] if isinstance(fmt, str) else fmt
+    """Quantize one stack to a format, or to the format of that name. The rounding is its default unless given."""
+    if isinstance(fmt, str):
+        fmt = all_formats()[fmt]
     return quantize_together([weights], fmt, rounding or Rounding.for_format(fmt), load_backend(backend))[0]
 
 
 def raw(tensor):
+    """Return the bytes of a tensor, as a flat one on the CPU."""
     return tensor.cpu().contiguous().flatten().view(torch.uint8)
 
 
 def assert_same_bytes(actual, expected):
-    for part in ("global_scale", "block_scales", "codes"):
-        ours, theirs = getattr(actual, part), getattr(expected, part)
-        assert (ours is None) == (theirs is None), part
-        if ours is not None:
-            assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype), part
-            differing = (raw(ours) != raw(theirs)).view(len(ours), -1).sum(1)
-            assert not differing.any(), f"{part}: differing bytes per matrix {differing.tolist()}"
+    assert actual.parts().keys() == expected.parts().keys()
+    # Scales go first, because a wrong scale explains wrong codes.
+    for name, actual_part in reversed(actual.parts().items()):
+        expected_part = expected.parts()[name]
+        assert (actual_part.shape, actual_part.dtype) == (expected_part.shape, expected_part.dtype), name
+        differing = (raw(actual_part) != raw(expected_part)).view(len(actual_part), -1).sum(1)
+        assert not differing.any(), f"{name}: differing bytes per matrix {differing.tolist()}"
 
 
 def relative_error(actual, expected):

@@ -1,22 +1,22 @@
-"""What the compiled back ends share: their inputs' strides and their outputs' shapes."""
+"""Prepares the inputs and outputs of compiled kernels, for the CPU and the Triton back ends."""
 
 import torch
 from torch import Tensor
 
 from moeconv.numerics.formats import Coding
-from moeconv.numerics.tensor import CODE_DTYPES, SCALE_DTYPES
 
 
-def dense_matrices(weights: Tensor) -> Tensor:
-    """The stack with each matrix contiguous. The halves of a fused tensor already are, and are not copied."""
+def contiguous_matrices(weights: Tensor) -> Tensor:
+    """Return the stack with each matrix contiguous. The halves of a stacked gate and up are not copied."""
     return weights if weights[0].is_contiguous() else weights.contiguous()
 
 
 def empty_outputs(weights: Tensor, coding: Coding) -> tuple[Tensor, Tensor | None]:
-    codes = weights.new_empty(coding.codes_shape(weights.shape), dtype=CODE_DTYPES[coding.element_type])
-    if coding.scale_type is None:
+    """Return room for the packed codes, and for the block scales if the coding has them."""
+    codes = weights.new_empty(coding.codes_shape(weights.shape), dtype=coding.element.torch_dtype)
+    if coding.scale is None:
         return codes, None
-    return codes, weights.new_empty(coding.scales_shape(weights.shape), dtype=SCALE_DTYPES[coding.scale_type])
+    return codes, weights.new_empty(coding.scales_shape(weights.shape), dtype=coding.scale.torch_dtype)
 
 
 def as_bytes(tensor: Tensor) -> Tensor:

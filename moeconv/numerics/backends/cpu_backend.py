@@ -1,5 +1,6 @@
-"""The compiled CPU path: numba kernels that release the GIL, on a pool of threads."""
+"""The compiled CPU back end. Its numba kernels release the GIL, and run on a pool of threads."""
 
+import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,18 +9,21 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from moeconv.numerics.backends import BACKENDS, torch_backend
 from moeconv.numerics.backends import cpu_kernels as kernels
-from moeconv.numerics.backends.buffers import as_bytes, dense_matrices, empty_outputs
+from moeconv.numerics.backends.buffers import as_bytes, contiguous_matrices, empty_outputs
 from moeconv.numerics.backends.cpu_vectors import LANES
 from moeconv.numerics.deviation import Deviation, run_length
 from moeconv.numerics.formats import Coding
 from moeconv.numerics.rounding import Rounding
-from moeconv.numerics.tensor import QuantizedTensor, byte_values
+from moeconv.numerics.tensor import QuantizedTensor
 
-DEVICES = ("cpu",)
-CAN_SEARCH = True
+_FACTS = BACKENDS["cpu"]
+DEVICES = _FACTS.devices  # SHIM: use BACKENDS[name].devices
+CAN_SEARCH = True  # SHIM: use Quantizer.can_search
 
-_SLICE_ROWS = 1024  # a multiple of every block's height
+# A thread takes this many rows of a matrix at a time. It is a multiple of every block's height.
+_SLICE_ROWS = 1024
 _SCALE_KINDS = {
     None: kernels.NO_SCALE,
     "f32": kernels.F32_SCALE,
@@ -29,81 +33,113 @@ _SCALE_KINDS = {
 
 
 def amax(weights: Tensor) -> Tensor:
-    bits = _bits(weights)
-    peaks = np.empty((len(bits), _slice_count(bits)), np.int32)
+    bits = _weight_bits(weights)
+    amax_bits = np.empty((len(bits), _slice_count(bits)), np.int32)
 
-    def work(matrix: int, part: int, rows: slice) -> None:
-        peaks[matrix, part] = kernels.amax_bits(bits[matrix, rows])
+    def scan_slice(matrix: int, slice_index: int, rows: slice) -> None:
+        amax_bits[matrix, slice_index] = kernels.amax_bits(bits[matrix, rows])
 
-    _in_parallel(work, bits)
-    return torch.from_numpy(peaks.max(1).view(np.float32))
+    _for_each_slice(scan_slice, bits)
+    return torch.from_numpy(amax_bits.max(1).view(np.float32))
 
 
 def encode(
     weights: Tensor, coding: Coding, rounding: Rounding, global_scale: Tensor | None
 ) -> tuple[Tensor, Tensor | None]:
-    padded = _whole_runs(weights)
-    bits = _bits(padded)
+    if not _FACTS.supports(coding, rounding):
+        return torch_backend.encode(weights, coding, rounding, global_scale)
+
+    padded = _pad_to_whole_vectors(weights)
+    bits = _weight_bits(padded)
+    count, row_count, columns = bits.shape
     codes, scales = empty_outputs(padded, coding)
     code_bytes = as_bytes(codes).numpy()
-    scale_bytes = np.empty((*bits.shape[:2], 0), np.uint8) if scales is None else as_bytes(scales).numpy()
-    height, width = coding.block_of(_SLICE_ROWS, bits.shape[2])
-    kind = kernels.POWER_OF_TWO_SCALE if rounding.power_of_two else _SCALE_KINDS[coding.scale_type]
-    outer = np.ones(len(bits), np.float32) if global_scale is None else global_scale.numpy()
+    scale_bytes = np.empty((count, row_count, 0), np.uint8) if scales is None else as_bytes(scales).numpy()
+    height, width = coding.block_of(_SLICE_ROWS, columns)
+    scale_kind = kernels.POWER_OF_TWO_SCALE if rounding.power_of_two else _SCALE_KINDS[coding.scale_type]
+    largest_element = np.float32(coding.element.largest)
+    global_scales = np.ones(count, np.float32) if global_scale is None else global_scale.numpy()
     offsets = np.array(rounding.search.offsets if rounding.search else (), np.int32)
-    largest = np.float32(coding.element.largest)
 
-    def work(matrix: int, _part: int, rows: slice) -> None:
-        outputs = code_bytes[matrix, rows], scale_bytes[matrix, rows.start // height :]
-        kernels.encode(bits[matrix, rows], height, width, kind, largest, outer[matrix], offsets, *outputs)
+    def encode_slice(matrix: int, _slice_index: int, rows: slice) -> None:
+        kernels.encode(
+            weights=bits[matrix, rows],
+            height=height,
+            width=width,
+            scale_kind=scale_kind,
+            largest_element=largest_element,
+            global_scale=global_scales[matrix],
+            offsets=offsets,
+            codes=code_bytes[matrix, rows],
+            scales=scale_bytes[matrix, rows.start // height :],
+        )
 
-    _in_parallel(work, bits)
+    _for_each_slice(encode_slice, bits)
     return codes[..., : weights.shape[2]].contiguous(), scales
 
 
 def measure(weights: Tensor, quantized: QuantizedTensor) -> Deviation:
-    bits, coding = _bits(weights), quantized.coding
-    codes = _whole_runs(as_bytes(quantized.codes), 8 // coding.element.bits).contiguous().numpy()
+    coding = quantized.coding
+    if not _FACTS.supports(coding) or quantized.zero_points is not None:
+        return torch_backend.measure(weights, quantized)
+
+    bits = _weight_bits(weights)
+    count, row_count, columns = bits.shape
+    codes = _pad_to_whole_vectors(as_bytes(quantized.codes), coding.element.codes_per_byte).contiguous().numpy()
     multipliers = quantized.multipliers().contiguous().numpy()
-    table = byte_values(coding.element_type, weights.device).numpy()
-    table = table.view(f"f{table[0].nbytes}").ravel()  # a byte's values move as one word
-    height, width = coding.block_of(*bits.shape[1:])
-    limits = height, width, run_length(coding), np.float32(quantized.format.error_bound)
-    parts = np.empty((len(bits), _slice_count(bits), 4), np.float32)
+    byte_values = coding.element.byte_values(weights.device).numpy()
+    table = byte_values.view(f"f{byte_values[0].nbytes}").ravel()  # a byte's values move as one word
+    height, width = coding.block_of(row_count, columns)
+    run = run_length(coding)
+    error_bound = np.float32(quantized.format.error_bound)
+    figures = np.empty((count, _slice_count(bits), 4), np.float32)
 
-    def work(matrix: int, part: int, rows: slice) -> None:
-        scales = multipliers[matrix, rows.start // height :]
-        kernels.measure(bits[matrix, rows], codes[matrix, rows], table, scales, *limits, parts[matrix, part])
+    def measure_slice(matrix: int, slice_index: int, rows: slice) -> None:
+        kernels.measure(
+            weights=bits[matrix, rows],
+            codes=codes[matrix, rows],
+            table=table,
+            multipliers=multipliers[matrix, rows.start // height :],
+            height=height,
+            width=width,
+            run_length=run,
+            error_bound=error_bound,
+            figures=figures[matrix, slice_index],
+        )
 
-    _in_parallel(work, bits)
-    return Deviation.of_parts(torch.from_numpy(parts))
+    _for_each_slice(measure_slice, bits)
+    return Deviation.of_parts(torch.from_numpy(figures))
 
 
-def _bits(weights: Tensor) -> kernels.Array:
-    if weights.dtype == torch.bfloat16:
-        return dense_matrices(_whole_runs(weights)).view(torch.uint16).numpy()
-    return dense_matrices(_whole_runs(weights).float()).view(torch.uint32).numpy()
+def _weight_bits(weights: Tensor) -> kernels.Array:
+    """Return the weights as the kernels read them: the bits of BF16 or of FP32, in padded, contiguous matrices."""
+    padded = _pad_to_whole_vectors(weights)
+    if padded.dtype == torch.bfloat16:
+        return contiguous_matrices(padded).view(torch.uint16).numpy()
+    return contiguous_matrices(padded.float()).view(torch.uint32).numpy()
 
 
-def _whole_runs(stack: Tensor, weights_per_item: int = 1) -> Tensor:
-    """Only the 8-bit formats with float scales allow a width that needs this padding."""
+def _pad_to_whole_vectors(stack: Tensor, weights_per_item: int = 1) -> Tensor:
+    """Pad rows with zeros to a multiple of `LANES` weights. Only FP8 under float scales allows widths that need it."""
     missing = -stack.shape[2] % (LANES // weights_per_item)
     return pad(stack, (0, missing)) if missing else stack
 
 
 def _slice_count(bits: kernels.Array) -> int:
-    return -(-bits.shape[1] // _SLICE_ROWS)
+    return math.ceil(bits.shape[1] / _SLICE_ROWS)
 
 
-def _in_parallel(work: Callable[[int, int, slice], None], bits: kernels.Array) -> None:
-    """Call `work(matrix, part, rows)` for every slice of every matrix."""
-    parts = _slice_count(bits)
-    threads = min(torch.get_num_threads(), len(bits) * parts)
+def _for_each_slice(work: Callable[[int, int, slice], None], bits: kernels.Array) -> None:
+    """Call `work(matrix, slice_index, rows)` for every slice of every matrix, on as many threads as torch uses."""
+    slices_per_matrix = _slice_count(bits)
+    slice_total = len(bits) * slices_per_matrix
+    thread_count = min(torch.get_num_threads(), slice_total)
 
-    def share(thread: int) -> None:
-        for index in range(thread, len(bits) * parts, threads):
-            matrix, part = divmod(index, parts)
-            work(matrix, part, slice(part * _SLICE_ROWS, (part + 1) * _SLICE_ROWS))
+    def do_share(thread: int) -> None:
+        for index in range(thread, slice_total, thread_count):
+            matrix, slice_index = divmod(index, slices_per_matrix)
+            top = slice_index * _SLICE_ROWS
+            work(matrix, slice_index, slice(top, top + _SLICE_ROWS))
 
-    with ThreadPoolExecutor(threads) as pool:
-        list(pool.map(share, range(threads)))
+    with ThreadPoolExecutor(thread_count) as pool:
+        list(pool.map(do_share, range(thread_count)))

@@ -1,6 +1,7 @@
-"""Numba loops over one contiguous matrix, a run of 16 weights at a time. Its width is a multiple of that.
+"""Numba loops over one contiguous matrix, whose width is a multiple of a vector's 16 lanes.
 
-Weights arrive as unsigned integers: BF16's or FP32's bits. Magnitudes are compared as bits, so a NaN is the largest.
+Weights arrive as unsigned integers, which are BF16's or FP32's bits. Magnitudes are compared as bits too, so a NaN
+is the largest. Values that are typed `Vector` come from `cpu_vectors`.
 """
 
 from collections.abc import Callable
@@ -27,11 +28,17 @@ from moeconv.numerics.backends.cpu_vectors import (
 from moeconv.numerics.scales import E4M3_MAX, E4M3_MIN_NORMAL, E4M3_ONE, E8M0_MAX, MIN_FLOAT_SCALE
 
 Array = np.ndarray[Any, Any]
+Vector = Any
 
 NO_SCALE, F32_SCALE, POWER_OF_TWO_SCALE, E8M0_SCALE, E4M3_SCALE = range(5)
-_MAGNITUDE, _EXPONENT, _MANTISSA, _ONE = 0x7FFFFFFF, 0x7F800000, 0x007FFFFF, 0x3F800000
 
-# Without reference counting, which would cost two atomic operations for each array passed.
+# These are masks of a float32's fields, and the bits of 1.0.
+_MAGNITUDE = 0x7FFFFFFF
+_EXPONENT = 0x7F800000
+_MANTISSA = 0x007FFFFF
+_ONE = 0x3F800000
+
+# Helpers are compiled without reference counting, which would cost two atomic operations for each array passed.
 _inlined = njit(error_model="numpy", forceinline=True, _nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True)
 
 
@@ -44,93 +51,150 @@ def _compiled(function: Callable[..., Any]) -> Any:
 
 
 @_inlined
-def _float_bits(weights: Array, at: int) -> Any:
-    return load(weights, at) << (32 - 8 * weights.itemsize)
+def _load_float_bits(weights: Array, index: int) -> Vector:
+    """Load 16 weights as the bits of float32 values."""
+    return load(weights, index) << (32 - 8 * weights.itemsize)
 
 
 @_inlined
-def _small_float(values: Any, mantissa_bits: int, min_exponent: int, limit: float) -> Any:
-    """The codes nearest to the magnitudes.
+def _small_float_codes(values: Vector, mantissa_bits: int, min_exponent: int, limit: float) -> Vector:
+    """Return the codes of a small float type that are nearest to the magnitudes of `values`.
 
-    Adding a float whose last place is one step of the small format makes the hardware round to even.
+    Adding a float whose last place is one step of the small type makes the hardware round to even.
     """
     clamped = min(to_bits(values) & _MAGNITUDE, to_bits(filled(limit)))
-    floor = (min_exponent + 127) << 23
-    exponent = max(clamped & _EXPONENT, floor)
-    magic = exponent + ((23 - mantissa_bits) << 23)
-    return to_bits(from_bits(clamped) + from_bits(magic)) - magic + ((exponent - floor) >> (23 - mantissa_bits))
+    lowest_exponent = (min_exponent + 127) << 23
+    exponent = max(clamped & _EXPONENT, lowest_exponent)
+    shifter = exponent + ((23 - mantissa_bits) << 23)
+    steps = to_bits(from_bits(clamped) + from_bits(shifter)) - shifter
+    return steps + ((exponent - lowest_exponent) >> (23 - mantissa_bits))
 
 
 @_inlined
-def _absmax_scales(peaks: Any, kind: int, limit: Any, outer: Any) -> Any:
-    """As they are stored: codes, or float32 bits."""
-    if kind == E8M0_SCALE:  # a mantissa above the largest element's carries into the exponent
-        return min(max((peaks - to_bits(filled(limit)) + _MANTISSA + _ONE) >> 23, 0), E8M0_MAX)
-    if kind == E4M3_SCALE:
-        wanted = from_bits(peaks) / (limit * outer)
-        return where(to_bits(wanted) & _MAGNITUDE < 1, E4M3_ONE, max(_small_float(wanted, 3, -6, 448.0), 1))
-    bits = to_bits(max(from_bits(peaks) / limit, MIN_FLOAT_SCALE))
-    return where(peaks < 1, _ONE, (bits + _MANTISSA) & _EXPONENT if kind == POWER_OF_TWO_SCALE else bits)
+def _e4m3_magnitude_codes(values: Vector) -> Vector:
+    return _small_float_codes(values, 3, -6, 448.0)
 
 
 @_inlined
-def _scale_values(stored: Any, kind: int) -> Any:
-    if kind == E8M0_SCALE:
-        return from_bits(max(stored << 23, 1 << 22))
-    if kind == E4M3_SCALE:
-        return where(stored < E4M3_MIN_NORMAL, to_floats(stored) * 2.0**-9, from_bits((stored + (120 << 3)) << 20))
+def _e2m1_magnitude_codes(values: Vector) -> Vector:
+    return _small_float_codes(values, 1, 0, 6.0)
+
+
+@_inlined
+def _absmax_scales(amax_bits: Vector, scale_kind: int, largest_element: Any, global_scale: Any) -> Vector:
+    """Return the scales of 16 blocks as they are stored: as codes, or as the bits of float32 values."""
+    if scale_kind == E8M0_SCALE:
+        # A mantissa above the largest element's carries into the exponent.
+        exponents = (amax_bits - to_bits(filled(largest_element)) + _MANTISSA + _ONE) >> 23
+        return min(max(exponents, 0), E8M0_MAX)
+    if scale_kind == E4M3_SCALE:
+        wanted = from_bits(amax_bits) / (largest_element * global_scale)
+        is_zero = (to_bits(wanted) & _MAGNITUDE) < 1
+        return where(is_zero, E4M3_ONE, max(_e4m3_magnitude_codes(wanted), 1))
+    bits = to_bits(max(from_bits(amax_bits) / largest_element, MIN_FLOAT_SCALE))
+    if scale_kind == POWER_OF_TWO_SCALE:
+        bits = (bits + _MANTISSA) & _EXPONENT
+    return where(amax_bits < 1, _ONE, bits)
+
+
+@_inlined
+def _scale_values(stored: Vector, scale_kind: int) -> Vector:
+    if scale_kind == E8M0_SCALE:
+        return from_bits(max(stored << 23, 1 << 22))  # the code 0 is a subnormal float32
+    if scale_kind == E4M3_SCALE:
+        subnormal = to_floats(stored) * 2.0**-9
+        normal = from_bits((stored + (120 << 3)) << 20)  # the exponents' biases differ by 120
+        return where(stored < E4M3_MIN_NORMAL, subnormal, normal)
     return from_bits(stored)
 
 
 @_inlined
-def _miss(tile: Array, at: int, inverse: Any) -> Any:
-    """The squared distance to the nearest E2M1 value."""
-    scaled = from_bits(load(tile, at * LANES)) * inverse
+def _squared_error(tile: Array, row: int, inverse: Vector) -> Vector:
+    """Return the squared distances from one scaled row of the tile to the nearest E2M1 values."""
+    scaled = from_bits(load(tile, row * LANES)) * inverse
     clamped = min(scaled, 6.0)
-    magic = from_bits(max(to_bits(clamped) & _EXPONENT, _ONE) + (22 << 23))
-    miss = scaled - ((clamped + magic) - magic)
-    return miss * miss
+    shifter = from_bits(max(to_bits(clamped) & _EXPONENT, _ONE) + (22 << 23))
+    error = scaled - ((clamped + shifter) - shifter)
+    return error * error
 
 
 @_inlined
-def _miss4(tile: Array, at: int, inverse: Any) -> Any:
-    first = _miss(tile, at, inverse) + _miss(tile, at + 1, inverse)
-    return first + (_miss(tile, at + 2, inverse) + _miss(tile, at + 3, inverse))
+def _error_of_four_rows(tile: Array, row: int, inverse: Vector) -> Vector:
+    first_pair = _squared_error(tile, row, inverse) + _squared_error(tile, row + 1, inverse)
+    second_pair = _squared_error(tile, row + 2, inverse) + _squared_error(tile, row + 3, inverse)
+    return first_pair + second_pair
 
 
 @_inlined
-def _searched(tile: Array, absmax: Any, kind: int, outer: Any, offsets: Array) -> Any:
-    """The best of the candidates. Each column of `tile` is a block's magnitudes, summed in pairs as torch sums them."""
-    lowest, highest = (E4M3_MIN_NORMAL, E4M3_MAX) if kind == E4M3_SCALE else (0, E8M0_MAX)
-    first = min(max(absmax, lowest), highest)
-    best, least, unit = absmax, filled(np.inf), 1 / (_scale_values(first, kind) * outer)
+def _searched_scales(tile: Array, absmax: Vector, scale_kind: int, global_scale: Any, offsets: Array) -> Vector:
+    """Return the best scale for each of 16 blocks. Errors are added pair by pair, as the torch back end adds them."""
+    lowest, highest = (E4M3_MIN_NORMAL, E4M3_MAX) if scale_kind == E4M3_SCALE else (0, E8M0_MAX)
+    start = min(max(absmax, lowest), highest)
+    start_inverse = 1 / (_scale_values(start, scale_kind) * global_scale)
+    best = absmax
+    least_error = filled(np.inf)
     for offset in offsets:
-        candidate = min(max(first + offset, lowest), highest)
-        step = _scale_values(candidate, kind) * outer
-        inverse, error, ratio = 1 / step, filled(0.0), step * unit
-        for at in range(0, len(tile), 16):
-            half = _miss4(tile, at, inverse) + _miss4(tile, at + 4, inverse)
-            error = error + (half + (_miss4(tile, at + 8, inverse) + _miss4(tile, at + 12, inverse)))
+        candidate = min(max(start + offset, lowest), highest)
+        divisor = _scale_values(candidate, scale_kind) * global_scale
+        inverse = 1 / divisor
+        ratio = divisor * start_inverse
+        error = filled(0.0)
+        for row in range(0, len(tile), 16):
+            first_half = _error_of_four_rows(tile, row, inverse) + _error_of_four_rows(tile, row + 4, inverse)
+            second_half = _error_of_four_rows(tile, row + 8, inverse) + _error_of_four_rows(tile, row + 12, inverse)
+            error = error + (first_half + second_half)
         error = error * (ratio * ratio)
-        best, least = where(error < least, candidate, best), min(error, least)
+        best = where(error < least_error, candidate, best)
+        least_error = min(error, least_error)
     return best
 
 
 @_inlined
-def _fill_tile(weights: Array, row: int, first: int, tile: Array) -> None:
-    width, shift = len(tile), 32 - 8 * weights.itemsize
-    for lane in range(min(weights.shape[1] // width - first, LANES)):
-        start = np.uint64((first + lane) * width)
-        for at in range(width):
-            tile[at, lane] = weights[row, start + np.uint64(at)] << shift & _MAGNITUDE
+def _fill_tile(weights: Array, row: int, first_block: int, tile: Array) -> None:
+    """Copy the magnitudes of up to 16 blocks of a row into the columns of `tile`, so that each lane has a block."""
+    width = len(tile)
+    shift = 32 - 8 * weights.itemsize
+    for lane in range(min(weights.shape[1] // width - first_block, LANES)):
+        # Unsigned indices spare numba its test for negative ones.
+        start = np.uint64((first_block + lane) * width)
+        for index in range(width):
+            tile[index, lane] = (weights[row, start + np.uint64(index)] << shift) & _MAGNITUDE
+
+
+@_inlined
+def _block_amax_bits(weights: Array, row_starts: range, first_column: int, end_column: int) -> Any:
+    amax = filled(0)
+    for row_start in row_starts:
+        for index in range(row_start + first_column, row_start + end_column, LANES):
+            amax = max(amax, _load_float_bits(weights, index) & _MAGNITUDE)
+    return largest(amax)
+
+
+@_inlined
+def _encode_row(weights: Array, row_start: int, width: int, divisors: Array, codes: Array) -> None:
+    columns = weights.shape[1]
+    packed = codes.shape[1] < columns
+    block = 0
+    block_end = row_start + width
+    for index in range(row_start, row_start + columns, LANES):
+        if index == block_end:
+            block += 1
+            block_end += width
+        values = from_bits(_load_float_bits(weights, index))
+        scaled = values / divisors[np.uint64(block)]
+        if packed:
+            store_nibbles(codes, index >> 1, _e2m1_magnitude_codes(scaled) | where(values < 0, filled(8), 0))
+        else:
+            store(codes, index, _e4m3_magnitude_codes(scaled) | ((to_bits(scaled) >> 24) & 0x80))
 
 
 @_compiled
 def amax_bits(weights: Array) -> Any:
-    peak = filled(0)
-    for at in range(0, weights.size, LANES):
-        peak = max(peak, _float_bits(weights, at) & _MAGNITUDE)
-    return largest(peak)
+    """Return the largest magnitude, as the bits of a float32."""
+    amax = filled(0)
+    for index in range(0, weights.size, LANES):
+        amax = max(amax, _load_float_bits(weights, index) & _MAGNITUDE)
+    return largest(amax)
 
 
 @_compiled
@@ -138,52 +202,48 @@ def encode(
     weights: Array,
     height: int,
     width: int,
-    kind: int,
-    limit: Any,
-    outer: Any,
+    scale_kind: int,
+    largest_element: Any,
+    global_scale: Any,
     offsets: Array,
     codes: Array,
     scales: Array,
 ) -> None:
-    """Fill `codes` and `scales`, both as bytes, a band of `height` rows at a time. `limit` is the largest element."""
+    """Fill `codes` and `scales`, both as bytes, one row of `height` by `width` blocks at a time.
+
+    The codes are E2M1 if `codes` is narrower than `weights`, and otherwise E4M3. Empty `offsets` mean absmax.
+    """
     rows, columns = weights.shape
-    blocks, packed = -(-columns // width), codes.shape[1] < columns
-    peaks, stored = np.zeros(blocks + LANES, np.int32), np.empty(blocks + LANES, np.int32)
-    divisors, tile = np.empty(blocks + LANES, np.float32), np.zeros((width if len(offsets) else 0, LANES), np.int32)
-    stored_bytes = stored.view(np.uint8)
+    block_count = (columns + width - 1) // width
+    # These have a vector of room to spare, because whole vectors are loaded and stored.
+    block_amax = np.zeros(block_count + LANES, np.int32)
+    stored_words = np.empty(block_count + LANES, np.int32)
+    divisors = np.empty(block_count + LANES, np.float32)
+    tile = np.zeros((width if len(offsets) else 0, LANES), np.int32)
+    stored_bytes = stored_words.view(np.uint8)
+
     for top in range(0, rows, height):
-        band = range(top * columns, min(top + height, rows) * columns, columns)
-        for block in range(blocks if kind != NO_SCALE else 0):
-            peak, end = filled(0), min((block + 1) * width, columns)
-            for start in band:
-                for at in range(start + block * width, start + end, LANES):
-                    peak = max(peak, _float_bits(weights, at) & _MAGNITUDE)
-            peaks[block] = largest(peak)
+        row_starts = range(top * columns, min(top + height, rows) * columns, columns)
+        if scale_kind != NO_SCALE:
+            for block in range(block_count):
+                end_column = min((block + 1) * width, columns)
+                block_amax[block] = _block_amax_bits(weights, row_starts, block * width, end_column)
 
-        for first in range(0, blocks, LANES):
-            chosen = _absmax_scales(load(peaks, first), kind, limit, outer)
+        for first_block in range(0, block_count, LANES):
+            stored = _absmax_scales(load(block_amax, first_block), scale_kind, largest_element, global_scale)
             if len(offsets):
-                _fill_tile(weights, top, first, tile)
-                chosen = _searched(tile, chosen, kind, outer, offsets)
-            store(divisors, first, _scale_values(chosen, kind) * outer)
-            if kind in (E8M0_SCALE, E4M3_SCALE):
-                store(stored_bytes, first, chosen)
+                _fill_tile(weights, top, first_block, tile)
+                stored = _searched_scales(tile, stored, scale_kind, global_scale, offsets)
+            store(divisors, first_block, _scale_values(stored, scale_kind) * global_scale)
+            if scale_kind in (E8M0_SCALE, E4M3_SCALE):
+                store(stored_bytes, first_block, stored)
             else:
-                store(stored, first, chosen)
-        for at in range(scales.shape[1]):
-            scales[top // height, at] = stored_bytes[at]
+                store(stored_words, first_block, stored)
+        for index in range(scales.shape[1]):
+            scales[top // height, index] = stored_bytes[index]
 
-        for start in band:
-            block, boundary = 0, start + width
-            for at in range(start, start + columns, LANES):
-                if at == boundary:
-                    block, boundary = block + 1, boundary + width
-                values = from_bits(_float_bits(weights, at))
-                scaled = values / divisors[np.uint64(block)]
-                if packed:
-                    store_nibbles(codes, at >> 1, _small_float(scaled, 1, 0, 6.0) | (values < 0) & 8)
-                else:
-                    store(codes, at, _small_float(scaled, 3, -6, 448.0) | to_bits(scaled) >> 24 & 0x80)
+        for row_start in row_starts:
+            _encode_row(weights, row_start, width, divisors, codes)
 
 
 @_compiled
@@ -195,27 +255,41 @@ def measure(
     height: int,
     width: int,
     run_length: int,
-    bound: Any,
+    error_bound: Any,
     figures: Array,
 ) -> None:
-    """Decode through `table` and write the four figures of a `Deviation`."""
+    """Decode through `table`, and write the four figures of a `Deviation` into `figures`."""
     rows, columns = weights.shape
-    packing = table.itemsize // 8
-    block_at = np.minimum(np.arange(0, columns, run_length) // width, multipliers.shape[1] - 1).astype(np.uint32)
-    total_error, total_energy, excess, peak = 0.0, 0.0, np.float32(0), filled(0)
+    code_shift = table.itemsize // 8  # 1 where a byte holds two codes, and 0 where it holds one
+    run_starts = np.arange(0, columns, run_length)
+    block_of_run = np.minimum(run_starts // width, multipliers.shape[1] - 1).astype(np.uint32)
+    total_error = 0.0
+    total_energy = 0.0
+    excess = np.float32(0)
+    amax = filled(0)
     for row in range(rows):
-        row_error, row_energy, start, band = filled(0.0), filled(0.0), row * columns, row // height
-        for run in range(len(block_at)):
-            scale, over = multipliers[band, block_at[run]], filled(0.0)
-            for at in range(start + run * run_length, start + min((run + 1) * run_length, columns), LANES):
-                bits = _float_bits(weights, at)
+        row_start = row * columns
+        block_row = row // height
+        row_error = filled(0.0)
+        row_energy = filled(0.0)
+        for run in range(len(block_of_run)):
+            scale = multipliers[block_row, block_of_run[run]]
+            run_excess = filled(0.0)
+            run_end = row_start + min((run + 1) * run_length, columns)
+            for index in range(row_start + run * run_length, run_end, LANES):
+                bits = _load_float_bits(weights, index)
                 source = from_bits(bits)
-                miss = look_up(table, codes, at >> packing) * scale - source
-                error, energy = miss * miss, source * source
-                row_error, row_energy = row_error + error, row_energy + energy
-                over, peak = over + (error - energy * (bound * bound)), max(peak, bits & _MAGNITUDE)
-            excess = max(excess, total(over))
+                difference = look_up(table, codes, index >> code_shift) * scale - source
+                error = difference * difference
+                energy = source * source
+                row_error = row_error + error
+                row_energy = row_energy + energy
+                run_excess = run_excess + (error - energy * (error_bound * error_bound))
+                amax = max(amax, bits & _MAGNITUDE)
+            excess = max(excess, total(run_excess))
         total_error += total(row_error)
         total_energy += total(row_energy)
-    figures[0], figures[1], figures[2] = total_error, total_energy, excess
-    figures.view(np.int32)[3] = largest(peak)
+    figures[0] = total_error
+    figures[1] = total_energy
+    figures[2] = excess
+    figures.view(np.int32)[3] = largest(amax)

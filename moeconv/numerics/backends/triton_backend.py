@@ -1,6 +1,7 @@
-"""The GPU path: launches the Triton kernels. Tile sizes are tuned on an H100."""
+"""The GPU back end, which launches the Triton kernels."""
 
 import traceback
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
@@ -9,42 +10,154 @@ import triton
 from torch import Tensor
 
 from moeconv.errors import MoeconvError
+from moeconv.numerics.backends import BACKENDS, torch_backend
 from moeconv.numerics.backends import triton_kernels as kernels
-from moeconv.numerics.backends.buffers import as_bytes, dense_matrices, empty_outputs
+from moeconv.numerics.backends.buffers import as_bytes, contiguous_matrices, empty_outputs
 from moeconv.numerics.deviation import Deviation, run_length
 from moeconv.numerics.formats import Coding
 from moeconv.numerics.rounding import Rounding
-from moeconv.numerics.tensor import QuantizedTensor, byte_values
+from moeconv.numerics.tensor import QuantizedTensor
 
-DEVICES = ("cpu",) if triton.knobs.runtime.interpret else ("cuda",)
-CAN_SEARCH = True
+_FACTS = BACKENDS["triton"]
+DEVICES = _FACTS.devices  # SHIM: use BACKENDS[name].devices
+CAN_SEARCH = True  # SHIM: use Quantizer.can_search
 
-# Weights per program, and warps.
-TUNING = {
-    "amax": (16384, 8),
-    "runs of bytes": (4096, 4),
-    "runs of nibbles": (4096, 4),
-    "search": (2048, 4),
-    "tiles": (128 * 128, 8),
-    "rows": (4096, 4),
-    "measure": (4096, 4),
-}
+
+@dataclass(frozen=True)
+class _Tile:
+    """The share of one program of a kernel."""
+
+    weights: int
+    warps: int
+
+
+# These were tuned on an H100.
+_AMAX_TILE = _Tile(weights=16384, warps=8)
+_ABSMAX_TILE = _Tile(weights=4096, warps=4)
+_SEARCH_TILE = _Tile(weights=2048, warps=4)
+_MEASURE_TILE = _Tile(weights=4096, warps=4)
+_SQUARE_TILE_SHAPE = (128, 128)
+_SQUARE_TILE_WARPS = 8
+_WIDEST_ROW_PIECE = 512
 
 
 def scan(values: Tensor, flags: Tensor, flag: int) -> None:
-    """Set `flags[flag]` if the tensor, of any shape, holds a NaN or an infinity. It does not wait for the GPU."""
-    size, (tile, warps) = values.numel(), TUNING["amax"]
-    _launch(kernels.scan, (triton.cdiv(size, tile),), warps, values.contiguous(), flags, flag, size, tile)
+    """Set `flags[flag]` if the tensor, of any shape, holds a NaN or an infinity. This does not wait for the GPU."""
+    size = values.numel()
+    grid = (triton.cdiv(size, _AMAX_TILE.weights),)
+    _launch(
+        kernels.scan,
+        grid,
+        _AMAX_TILE.warps,
+        weights=values.contiguous(),
+        flags=flags,
+        flag=flag,
+        size=size,
+        TILE=_AMAX_TILE.weights,
+    )
 
 
 def amax(weights: Tensor, flags: Tensor | None = None, flag: int = 0) -> Tensor:
-    """With `flags`, the same pass does the work of `scan`."""
-    weights = dense_matrices(weights)
-    size, (tile, warps) = weights[0].numel(), TUNING["amax"]
-    peaks = weights.new_zeros(len(weights), dtype=torch.int32)
-    grid = triton.cdiv(size, tile), len(weights)
-    _launch(kernels.amax, grid, warps, weights, flags, flag, peaks, weights.stride(0), size, tile)
-    return peaks.view(torch.float32)
+    """Return each matrix's largest magnitude. With `flags`, the same pass does the work of `scan`."""
+    weights = contiguous_matrices(weights)
+    count, rows, columns = weights.shape
+    amax_bits = weights.new_zeros(count, dtype=torch.int32)
+    grid = (triton.cdiv(rows * columns, _AMAX_TILE.weights), count)
+    _launch(
+        kernels.amax,
+        grid,
+        _AMAX_TILE.warps,
+        weights=weights,
+        flags=flags,
+        flag=flag,
+        amax_bits=amax_bits,
+        stride=weights.stride(0),
+        size=rows * columns,
+        TILE=_AMAX_TILE.weights,
+    )
+    return amax_bits.view(torch.float32)
+
+
+@dataclass(frozen=True)
+class _Encoding:
+    """The inputs and the outputs of one call of `encode`. Each method launches the kernel for one shape of block."""
+
+    weights: Tensor
+    coding: Coding
+    rounding: Rounding
+    global_scale: Tensor | None
+    flags: Tensor | None
+    flag: int
+    codes: Tensor
+
+    def launch_for_rows(self, scales: Tensor) -> None:
+        count, rows, columns = self.weights.shape
+        piece_width = min(triton.next_power_of_2(columns), _WIDEST_ROW_PIECE)
+        height = _ABSMAX_TILE.weights // piece_width
+        self._launch(
+            kernels.encode_rows,
+            (triton.cdiv(rows, height), count),
+            _ABSMAX_TILE.warps,
+            codes=as_bytes(self.codes),
+            scales=scales,
+            rows=rows,
+            columns=columns,
+            POWER_OF_TWO=self.rounding.power_of_two,
+            HEIGHT=height,
+            WIDTH=piece_width,
+            STEPS=triton.cdiv(columns, piece_width),
+        )
+
+    def launch_for_runs(self, scales: Tensor) -> None:
+        count, rows, columns = self.weights.shape
+        width = self.coding.block[1]
+        search = self.rounding.search
+        tile = _SEARCH_TILE if search else _ABSMAX_TILE
+        packed = self.coding.element.codes_per_byte == 2
+        self._launch(
+            kernels.encode_runs,
+            (triton.cdiv(rows * columns, tile.weights), count),
+            tile.warps,
+            global_scales=self.global_scale,
+            codes=self.codes.view(torch.int32 if packed else torch.uint8),
+            scales=as_bytes(scales),
+            block_count=rows * columns // width,
+            WIDTH=width,
+            PACKED=packed,
+            E8M0=self.coding.scale_type == "e8m0",
+            OFFSETS=search.offsets if search else None,
+            BLOCKS=tile.weights // width,
+        )
+
+    def launch_for_tiles(self, scales: Tensor | None) -> None:
+        count, rows, columns = self.weights.shape
+        height, width = self.coding.block or _SQUARE_TILE_SHAPE
+        self._launch(
+            kernels.encode_tiles,
+            (triton.cdiv(columns, width), triton.cdiv(rows, height), count),
+            _SQUARE_TILE_WARPS,
+            global_scales=self.global_scale,
+            codes=as_bytes(self.codes),
+            scales=scales,
+            rows=rows,
+            columns=columns,
+            HEIGHT=height,
+            WIDTH=width,
+            POWER_OF_TWO=self.rounding.power_of_two,
+        )
+
+    def _launch(self, kernel: Any, grid: tuple[int, ...], warps: int, **arguments: object) -> None:
+        _launch(
+            kernel,
+            grid,
+            warps,
+            weights=self.weights,
+            flags=self.flags,
+            flag=self.flag,
+            stride=self.weights.stride(0),
+            NATIVE=has_native_fp8(self.weights.device),
+            **arguments,
+        )
 
 
 def encode(
@@ -55,66 +168,80 @@ def encode(
     flags: Tensor | None = None,
     flag: int = 0,
 ) -> tuple[Tensor, Tensor | None]:
-    """With `flags`, the same pass does the work of `scan`. Under a global scale it leaves that to `amax`."""
-    weights = dense_matrices(weights)
-    count, rows, columns = weights.shape
+    """Return the packed codes and the block scales.
+
+    With `flags`, the same pass does the work of `scan`. Under a global scale it leaves that to `amax`.
+    """
+    if not _FACTS.supports(coding, rounding):
+        if flags is not None:
+            scan(weights, flags, flag)
+        return torch_backend.encode(weights, coding, rounding, global_scale)
+
+    weights = contiguous_matrices(weights)
     codes, scales = empty_outputs(weights, coding)
-    height, width = coding.block or (128, 128)
-    native = has_native_fp8(weights.device)
-    if width == 0:
-        tile, warps = TUNING["rows"]
-        piece = min(triton.next_power_of_2(columns), 512)
-        _launch(
-            kernels.encode_rows, (triton.cdiv(rows, tile // piece), count), warps,
-            weights, flags, flag, as_bytes(codes), scales, weights.stride(0), rows, columns,
-            rounding.power_of_two, native, tile // piece, piece, triton.cdiv(columns, piece),
-        )  # fmt: skip
-    elif scales is not None and height == 1:
-        packed, offsets = coding.element.bits == 4, rounding.search and rounding.search.offsets
-        tile, warps = TUNING["search" if offsets else "runs of nibbles" if packed else "runs of bytes"]
-        outputs = codes.view(torch.int32 if packed else torch.uint8), as_bytes(scales)
-        _launch(
-            kernels.encode_runs, (triton.cdiv(rows * columns, tile), count), warps,
-            weights, flags, flag, global_scale, *outputs, weights.stride(0), rows * columns // width,
-            width, packed, coding.scale_type == "e8m0", offsets, native, tile // width,
-        )  # fmt: skip
+    encoding = _Encoding(
+        weights=weights,
+        coding=coding,
+        rounding=rounding,
+        global_scale=global_scale,
+        flags=flags,
+        flag=flag,
+        codes=codes,
+    )
+    if scales is None or coding.block[0] > 1:
+        encoding.launch_for_tiles(scales)
+    elif coding.block[1] == 0:
+        encoding.launch_for_rows(scales)
     else:
-        grid = triton.cdiv(columns, width), triton.cdiv(rows, height), count
-        _launch(
-            kernels.encode_tiles, grid, TUNING["tiles"][1],
-            weights, flags, flag, global_scale, as_bytes(codes), scales, weights.stride(0), rows, columns,
-            height, width, rounding.power_of_two, native,
-        )  # fmt: skip
+        encoding.launch_for_runs(scales)
     return codes, scales
 
 
 def measure(weights: Tensor, quantized: QuantizedTensor) -> Deviation:
-    weights, coding = dense_matrices(weights), quantized.coding
+    coding = quantized.coding
+    if not _FACTS.supports(coding) or quantized.zero_points is not None:
+        return torch_backend.measure(weights, quantized)
+
+    weights = contiguous_matrices(weights)
     count, rows, columns = weights.shape
-    run, (tile, warps) = run_length(coding), TUNING["measure"]
-    programs = triton.cdiv(rows * triton.cdiv(columns, run), tile // run)
-    parts = weights.new_empty((count, programs, 4), dtype=torch.float32)
-    table = byte_values(coding.element_type, weights.device)
+    height, width = coding.block_of(rows, columns)
+    run = run_length(coding)
+    runs_per_program = _MEASURE_TILE.weights // run
+    program_count = triton.cdiv(rows * triton.cdiv(columns, run), runs_per_program)
+    figures = weights.new_empty((count, program_count, 4), dtype=torch.float32)
     _launch(
-        kernels.measure, (programs, count), warps,
-        weights, as_bytes(quantized.codes).contiguous(), table, quantized.multipliers().contiguous(), parts,
-        weights.stride(0), rows, columns, *coding.block_of(rows, columns), quantized.format.error_bound,
-        table.shape[1], run, tile // run,
-    )  # fmt: skip
-    return Deviation.of_parts(parts)
+        kernels.measure,
+        (program_count, count),
+        _MEASURE_TILE.warps,
+        weights=weights,
+        codes=as_bytes(quantized.codes).contiguous(),
+        table=coding.element.byte_values(weights.device),
+        multipliers=quantized.multipliers().contiguous(),
+        figures=figures,
+        stride=weights.stride(0),
+        rows=rows,
+        columns=columns,
+        height=height,
+        width=width,
+        error_bound=quantized.format.error_bound,
+        PER_BYTE=coding.element.codes_per_byte,
+        RUN=run,
+        RUNS=runs_per_program,
+    )
+    return Deviation.of_parts(figures)
 
 
 @cache
 def has_native_fp8(device: torch.device) -> bool:
-    """SM89 has the conversion too, but there Triton goes through FP16, and so rounds twice."""
+    """Return whether to use the GPU's conversion to E4M3. SM89 has one, but Triton rounds twice there, through FP16."""
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
 
 
-def _launch(kernel: Any, grid: tuple[int, ...], warps: int, weights: Tensor, *arguments: object) -> None:
+def _launch(kernel: Any, grid: tuple[int, ...], warps: int, weights: Tensor, **arguments: object) -> None:
     try:
         with torch.cuda.device_of(weights):
             # Fusing a multiply with an add would round differently from the other back ends.
-            kernel[grid](weights, *arguments, num_warps=warps, enable_fp_fusion=False)
+            kernel[grid](weights, **arguments, num_warps=warps, enable_fp_fusion=False)
     except Exception as error:
         # An absent compiler, a wrong CC and absent headers each raise another type, so the origin decides.
         modules = {frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__)}
