@@ -6,7 +6,7 @@ import torch
 import moeconv
 from moeconv.models.model import open_model
 from moeconv.models.reference.loading import load_block
-from moeconv.models.reference.moe import hidden_states
+from moeconv.models.reference.moe import down_inputs
 from tests.support.checkpoints import EXPERT, declaration, decode, edited, load, read_json
 from tests.support.weights import gaussian, relative_error
 
@@ -29,9 +29,12 @@ def test_gate_and_up_share_a_scale(qwen, fmt, suffix, tmp_path):
 @pytest.mark.parametrize("fmt", ["nvfp4", "nvfp4a16"])
 def test_every_expert_has_its_layers_two_input_scales(converted, fmt):
     output = load(converted(fmt))
-    first, down = scalars(output, "input_scale", "gate", "up"), scalars(output, "input_scale", "down")
-    assert (len(first), len(down), len(set(first)), len(set(down))) == (8, 4, 1, 1)
-    assert not {first[0], down[0]} & {0.0, 1.0}
+    gate_and_up = scalars(output, "input_scale", "gate", "up")
+    down = scalars(output, "input_scale", "down")
+    assert gate_and_up == [gate_and_up[0]] * 8
+    assert down == [down[0]] * 4
+    assert gate_and_up[0] not in (0.0, 1.0)
+    assert down[0] not in (0.0, 1.0)
 
 
 def test_input_scales_follow_the_layers_own_weights(qwen, converted, tmp_path):
@@ -42,8 +45,10 @@ def test_input_scales_follow_the_layers_own_weights(qwen, converted, tmp_path):
 
     after = moeconv.quantize(edited(qwen, tmp_path / "in", enlarge), tmp_path / "out", format="nvfp4").layers
     before = read_json(converted("nvfp4"), "moeconv-report.json")["layers"]
-    ratios = [vars(after[at])[key] / before[at][key] for at in (0, 1) for key in ("input_scale", "down_input_scale")]
-    assert ratios == [1, 1, 4, 32]
+    assert after[0].input_scale == before[0]["input_scale"]
+    assert after[0].down_input_scale == before[0]["down_input_scale"]
+    assert after[1].input_scale == 4 * before[1]["input_scale"]
+    assert after[1].down_input_scale == 32 * before[1]["down_input_scale"]
 
 
 @pytest.mark.parametrize("name", ["qwen3_moe", "qwen3_next", "nemotron_h", "nemotron_h-latent"])
@@ -53,12 +58,16 @@ def test_estimated_input_scales_cover_what_the_norm_can_emit(family, converted, 
     layer, mlp = model.routed[-1]
     block = load_block(model, layer)
     norm = dict(reference.named_modules())[f"model.layers.{layer.index}.{model.family.norm}"]
-    rows = block.routed.up[0].float() @ block.latent[0] if block.latent else block.routed.up[0].float()
+    rows = block.routed.up[0].float()
+    if block.latent:
+        rows = rows @ block.latent[0]
     with torch.no_grad():  # the worst cases: all energy in one channel, or along one row
         tokens = norm(torch.cat([torch.eye(256), rows, gaussian(64, 256).float()]) * 100)
-    tokens = tokens @ block.latent[0].T if block.latent else tokens
-    reported = {each["module"]: each for each in read_json(converted("nvfp4", name), "moeconv-report.json")["layers"]}
-    peaks = tokens.abs().max(), hidden_states(block.routed, tokens[None]).abs().max()
+    if block.latent:
+        tokens = tokens @ block.latent[0].T
+    report = read_json(converted("nvfp4", name), "moeconv-report.json")
+    reported = {entry["module"]: entry for entry in report["layers"]}
+    peaks = tokens.abs().max(), down_inputs(block.routed, tokens[None]).abs().max()
     for peak, key in zip(peaks, ("input_scale", "down_input_scale"), strict=True):
         assert 1 <= reported[mlp.module][key] * 2688 / peak < 64
 
@@ -70,12 +79,17 @@ def test_nvfp4_block_scales_are_normal_and_positive(qwen, tmp_path):
 
 
 def test_power_of_two_block_scales(converted):
-    def powers(folder):
-        return all((each.frexp().mantissa == 0.5).all() for name, each in load(folder).items() if name.endswith("_inv"))
+    def has_only_powers_of_two(folder):
+        scales = [tensor for name, tensor in load(folder).items() if name.endswith("_inv")]
+        return all((tensor.frexp().mantissa == 0.5).all() for tensor in scales)
 
-    default, without = converted("fp8-block"), converted("fp8-block", power_of_two_scales=False)
-    assert powers(default) and not powers(without)
-    assert declaration(default)["scale_fmt"] == "ue8m0" and "scale_fmt" not in declaration(without)
+    default = converted("fp8-block")
+    assert has_only_powers_of_two(default)
+    assert declaration(default)["scale_fmt"] == "ue8m0"
+
+    without = converted("fp8-block", power_of_two_scales=False)
+    assert not has_only_powers_of_two(without)
+    assert "scale_fmt" not in declaration(without)
 
 
 def test_the_two_modelopt_configs_agree(converted):
@@ -118,9 +132,11 @@ def test_mtp_layers(qwen, fmt, quantized, mtp_layer, tmp_path):
 
     source = edited(qwen, tmp_path / "in", add, lambda config: config.update(num_nextn_predict_layers=1))
     moeconv.quantize(source, tmp_path / "out", format=fmt)
-    module, config = f"{mtp_layer}.mlp.experts", declaration(tmp_path / "out")
+    module = f"{mtp_layer}.mlp.experts"
+    config = declaration(tmp_path / "out")
+    skipped = config.get("ignore") or config["ignored_layers"]
     assert (f"{module}.0.up_proj.weight_scale" in load(tmp_path / "out")) == quantized
-    assert ({module, f"{module}.0.up_proj"} <= set(config.get("ignore") or config["ignored_layers"])) != quantized
+    assert ({module, f"{module}.0.up_proj"} <= set(skipped)) != quantized
 
 
 def test_declared_but_absent_mtp_layers_give_a_warning(qwen, tmp_path):

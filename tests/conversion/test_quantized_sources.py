@@ -1,17 +1,19 @@
+"""Sources that are quantized already: `dequantize`, `convert`, and `quantize` into another format."""
+
 import pytest
 import torch
 from torch.nn.functional import pad
 
 import moeconv
-from moeconv.engines.registry import ENGINES, SERVING_ENGINES
 from moeconv import MoeconvError
+from moeconv.engines.registry import ENGINES, SERVING_ENGINES
 from moeconv.models.dialects.scheme import schemes_of
 from tests.support.checkpoints import EXPERT, assert_same_tensors, declaration, decode, edited, load
-from tests.support.corpus import drop, fuse, set_byte
+from tests.support.edits import drop, set_byte, stack_experts
 from tests.support.weights import FORMATS, raw, relative_error
 
 UP = f"{EXPERT}.up_proj"
-PAIRS = sorted(
+FORMATS_AND_DIALECTS = sorted(
     {
         (name, scheme.dialect)
         for name, fmt in FORMATS.items()
@@ -34,13 +36,15 @@ def deepseek_fp8(family, tmp_path_factory):
             tensors[name] = (tiles / scales).view(-1, columns)[:rows].to(torch.float8_e4m3fn)
             tensors[f"{name}_scale_inv"] = scales[:, 0, :, 0]
 
-    config = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+    declared = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
     folder = tmp_path_factory.mktemp("deepseek-fp8")
-    return edited(family("deepseek_v3")[0], folder, quantize, lambda raw: raw.update(quantization_config=config))
+    return edited(
+        family("deepseek_v3")[0], folder, quantize, lambda config: config.update(quantization_config=declared)
+    )
 
 
-@pytest.mark.parametrize(("fmt", "dialect"), PAIRS)
-def test_every_spelling_dequantizes(qwen, converted, fmt, dialect, tmp_path):
+@pytest.mark.parametrize(("fmt", "dialect"), FORMATS_AND_DIALECTS)
+def test_every_scheme_dequantizes(qwen, converted, fmt, dialect, tmp_path):
     source = converted(fmt, dialect=dialect)
     report = moeconv.dequantize(source, tmp_path)
     output = load(tmp_path)
@@ -51,7 +55,7 @@ def test_every_spelling_dequantizes(qwen, converted, fmt, dialect, tmp_path):
     assert not (tmp_path / "hf_quant_config.json").exists()
 
 
-@pytest.mark.parametrize(("fmt", "dialect"), PAIRS)
+@pytest.mark.parametrize(("fmt", "dialect"), FORMATS_AND_DIALECTS)
 def test_convert_keeps_every_code(converted, fmt, dialect, tmp_path):
     moeconv.convert(converted(fmt), tmp_path, dialect=dialect)
     actual, expected = load(tmp_path), load(converted(fmt, dialect=dialect))
@@ -81,7 +85,10 @@ def test_the_report_says_whether_a_conversion_is_exact(converted, source, option
     report = moeconv.quantize(converted(source, **options), tmp_path, format=target)
     error = relative_error(decode(load(tmp_path), UP), decode(load(converted(source, **options)), UP))
     assert {layer.fidelity for layer in report.layers} == {fidelity}
-    assert (error < 1e-7) == (fidelity == "exact") and error < 0.15
+    if fidelity == "exact":
+        assert error < 1e-7
+    else:
+        assert 1e-7 <= error < 0.15
 
 
 def test_fp8_attention_is_decoded_for_another_format(deepseek_fp8, tmp_path):
@@ -130,7 +137,7 @@ def test_convert_moves_attention_too(whole_nvfp4, tmp_path):
 
 
 def test_fused_fp8_experts_are_taken_apart(converted, tmp_path):
-    fused = edited(converted("fp8-block", "qwen3_5_moe"), tmp_path / "fused", fuse)
+    fused = edited(converted("fp8-block", "qwen3_5_moe"), tmp_path / "fused", stack_experts)
     moeconv.convert(fused, tmp_path / "out", dialect="compressed-tensors")
     assert_same_tensors(
         load(tmp_path / "out"), load(converted("fp8-block", "qwen3_5_moe", dialect="compressed-tensors"))
@@ -138,16 +145,16 @@ def test_fused_fp8_experts_are_taken_apart(converted, tmp_path):
 
 
 def test_fused_and_transposed_fp8_experts(converted, tmp_path):
-    def turn(tensors):
-        fuse(tensors)
+    def stack_and_transpose(tensors):
+        stack_experts(tensors)
         tensors |= {name: value.mT for name, value in tensors.items() if ".experts." in name}
 
     canonical = converted("fp8-block", "qwen3_vl_moe")
-    moeconv.convert(edited(canonical, tmp_path / "fused", turn), tmp_path / "out", dialect="native")
+    moeconv.convert(edited(canonical, tmp_path / "fused", stack_and_transpose), tmp_path / "out", dialect="native")
     assert_same_tensors(load(tmp_path / "out"), load(canonical))
 
 
-def test_convert_says_when_input_scales_are_lacking(converted, tmp_path):
+def test_convert_says_when_input_scales_are_missing(converted, tmp_path):
     report = moeconv.convert(converted("nvfp4a16", dialect="compressed-tensors"), tmp_path / "a", dialect="modelopt")
     assert "no input scales" in report.warnings[0]
     with pytest.raises(MoeconvError, match="has no input scale"):
@@ -159,8 +166,8 @@ def test_gpt_oss_stays_stacked_and_interleaved(family, converted, tmp_path):
     source, output = load(family("gpt_oss")[0]), load(folder)
     assert output[f"{name}_blocks"].shape == (4, 512, 8, 16)
     assert torch.equal(raw(output[f"{name}_bias"]), raw(source[f"{name}_bias"]))
-    one = {"x.weight": output[f"{name}_blocks"][1].flatten(1), "x.weight_scale": output[f"{name}_scales"][1]}
-    assert relative_error(decode(one, "x"), source[name][1].T) < 0.12
+    one_expert = {"x.weight": output[f"{name}_blocks"][1].flatten(1), "x.weight_scale": output[f"{name}_scales"][1]}
+    assert relative_error(decode(one_expert, "x"), source[name][1].T) < 0.12
     with pytest.raises(MoeconvError, match="loads only as mxfp4"):
         moeconv.quantize(folder, tmp_path, format="nvfp4")
 
@@ -168,7 +175,7 @@ def test_gpt_oss_stays_stacked_and_interleaved(family, converted, tmp_path):
 @pytest.mark.parametrize(
     ("tensors", "config", "message"),
     [
-        (lambda all: all.pop(f"{UP}.weight_scale"), None, f"{UP}.weight: these tensors look quantized"),
+        (lambda tensors: tensors.pop(f"{UP}.weight_scale"), None, f"{UP}.weight: these tensors look quantized"),
         (set_byte(f"{UP}.weight", 0x7F), None, "holds a NaN"),
         (None, lambda config: config.pop("quantization_config"), "no quantization"),
         (None, lambda config: config.update(quantization_config={"quant_method": "awq"}), "quantized as awq"),

@@ -27,30 +27,20 @@ _ATTENTION_FORMS = (
 )
 _ATTENTION_INPUTS = re.compile(r"[qkv]+_proj|q_[ab]_proj|kv_[ab]_proj\w*")
 
-Shapes = dict[str, tuple[int, ...]]
+Shapes = dict[str, tuple[int, ...]]  # by a tensor's name within its layer
 
 
 def check_completeness(model: Model, findings: Findings) -> None:
     """A built-in family is held to its whole form. Any other is held only to what every transformer has."""
     layers = [layer for layer in model.layers if not layer.is_mtp]
-    by_layer: dict[str, Shapes] = {layer.name: {} for layer in layers}
-    outside = []
-    pattern = layer_pattern(model.family)
-    for name, weight in model.weights.items():
-        if ".experts." in name:
-            continue
-        if match := pattern.match(name):
-            if match[1] in by_layer:
-                by_layer[match[1]][name[match.end() :]] = weight.shape
-        elif not model.family.is_in_tower(name) and not model.family.is_in_mtp_module(name):
-            outside.append(name)
+    shapes_by_layer = _shapes_by_layer(model, layers)
+    is_built_in = model.family.name in known_families()
+    has_norms = is_built_in or any("norm" in name for shapes in shapes_by_layer.values() for name in shapes)
+    _check_outside_layers(model, is_built_in, has_norms, findings)
 
-    built_in = model.family.name in known_families()
-    has_norms = built_in or any("norm" in name for shapes in by_layer.values() for name in shapes)
-    _check_ends(model, outside, built_in, has_norms, findings)
     for layer in layers:
-        shapes = by_layer[layer.name]
-        if built_in:
+        shapes = shapes_by_layer[layer.name]
+        if is_built_in:
             _check_parts(model, layer, shapes, findings)
             _check_attention_form(layer, shapes, findings)
         else:
@@ -58,52 +48,76 @@ def check_completeness(model: Model, findings: Findings) -> None:
         if model.family is STANDARD:
             _check_any_router(layer, shapes, findings)
     if model.family is not STANDARD:
-        _check_layers_alike(by_layer, findings)
+        _check_layers_alike(shapes_by_layer, findings)
 
 
-def _check_ends(model: Model, names: list[str], built_in: bool, has_norms: bool, findings: Findings) -> None:
-    """`names` are the language model's tensors outside its layers."""
+def _shapes_by_layer(model: Model, layers: list[Layer]) -> dict[str, Shapes]:
+    """The shapes of each layer's weights, without its routed experts."""
+    shapes: dict[str, Shapes] = {layer.name: {} for layer in layers}
+    pattern = layer_pattern(model.family)
+    for name, weight in model.weights.items():
+        match = pattern.match(name)
+        if match and match[1] in shapes and ".experts." not in name:
+            shapes[match[1]][name[match.end() :]] = weight.shape
+    return shapes
+
+
+def _check_outside_layers(model: Model, is_built_in: bool, has_norms: bool, findings: Findings) -> None:
+    family = model.family
+    pattern = layer_pattern(family)
+    names = [
+        name
+        for name in model.weights
+        if not (".experts." in name or pattern.match(name) or family.is_in_tower(name) or family.is_in_mtp_module(name))
+    ]
     if not any("embed" in name for name in names):
         findings.add(_MISSING, "embed_tokens.weight", "The model has no embeddings.")
     if has_norms and not any(re.search(r"norm|\bln_f\b", name) for name in names):
         findings.add(_MISSING, "norm.weight", "The model has no final norm.")
-    tied = model.config.get("tie_word_embeddings")
+    is_tied = model.config.get("tie_word_embeddings")
     # No built-in family ties its head by default. Another family's default is not known.
-    untied = tied is False or (tied is None and built_in)
-    if untied and not any("lm_head" in name for name in names):
+    needs_head = is_tied is False or (is_tied is None and is_built_in)
+    if needs_head and not any("lm_head" in name for name in names):
         findings.add(_MISSING, "lm_head.weight", "The config does not tie the head to the embeddings.")
 
 
 def _check_parts(model: Model, layer: Layer, shapes: Shapes, findings: Findings) -> None:
-    family, parts = model.family, {name.partition(".")[0] for name in shapes}
+    """A part is a direct child of a layer, such as `self_attn` or `input_layernorm`."""
+    family = model.family
+    present = {name.partition(".")[0] for name in shapes}
     attention = family.attention[0][0].partition(".")[0]
-    needed = {family.norm, family.block}
     # Where attention goes by the block's name, a layer holds one or the other. Elsewhere it holds both.
-    if attention != family.block:
+    holds_both = attention != family.block
+
+    needed = {family.norm}
+    if not layer.routed:
+        needed.add(family.block)
+    if holds_both:
         needed.add("input_layernorm")
-        if "linear_attn" not in parts:
+        if "linear_attn" not in present:
             needed.add(attention)
-    if layer.routed:
-        needed.remove(family.block)
-    lacking = [f"{part}.weight" if part.endswith("norm") else part for part in sorted(needed - parts)]
-    if family.shared_gate and any(mlp.role == "shared" for mlp in layer.mlps):
-        lacking += {f"{family.block}.{family.shared_gate}.weight"} - shapes.keys()
-    if not layer.mlps and (family.block in parts and attention != family.block):
-        lacking.append(f"{family.block}.{family.up}.weight")
-    findings.add(_MISSING, (f"{layer.name}.{name}" for name in lacking), "Each layer of this family has it.")
+    missing = [f"{part}.weight" if part.endswith("norm") else part for part in sorted(needed - present)]
+
+    shared_gate = f"{family.block}.{family.shared_gate}.weight"
+    if family.shared_gate and shared_gate not in shapes and any(mlp.role == "shared" for mlp in layer.mlps):
+        missing.append(shared_gate)
+    if holds_both and family.block in present and not layer.mlps:
+        missing.append(f"{family.block}.{family.up}.weight")
+    findings.add(_MISSING, (f"{layer.name}.{name}" for name in missing), "Each layer of this family has it.")
 
 
 def _check_attention_form(layer: Layer, shapes: Shapes, findings: Findings) -> None:
     children: dict[str, set[str]] = defaultdict(set)
     for name in shapes:
-        if match := re.fullmatch(r"(\w+)\.(\w+)\.weight", name):
+        match = re.fullmatch(r"(\w+)\.(\w+)\.weight", name)
+        if match:
             children[match[1]].add(match[2])
     for module, present in children.items():
         forms = [form for form in _ATTENTION_FORMS if form & present]
         if forms:
             nearest = min(forms, key=lambda form: len(form ^ present))
-            lacking = (f"{layer.name}.{module}.{child}.weight" for child in nearest - present)
-            findings.add(_MISSING, lacking, "This kind of attention needs it.")
+            missing = (f"{layer.name}.{module}.{child}.weight" for child in nearest - present)
+            findings.add(_MISSING, missing, "This kind of attention needs it.")
 
 
 def _check_attention_output(layer: Layer, shapes: Shapes, findings: Findings) -> None:
@@ -125,18 +139,20 @@ def _check_any_router(layer: Layer, shapes: Shapes, findings: Findings) -> None:
     findings.add(_MISSING, f"{block}.{STANDARD.router}.weight", "The layer has experts and no router.")
 
 
-def _check_layers_alike(layers: dict[str, Shapes], findings: Findings) -> None:
-    """Modules of one kind, such as every layer's `self_attn`, hold the same tensors."""
-    parts: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
-    for layer, shapes in layers.items():
+def _check_layers_alike(shapes_by_layer: dict[str, Shapes], findings: Findings) -> None:
+    """A part that holds only some of the tensors that it holds in another layer has lost the rest."""
+    contents: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))  # by part, then by layer
+    for layer, shapes in shapes_by_layer.items():
         for name in shapes:
-            part, _, rest = name.partition(".")
-            if rest and not _OPTIONAL.search(name):
-                parts[part][layer].add(rest)
-    for part, by_layer in parts.items():
-        kinds = {frozenset(names) for names in by_layer.values()}
-        if part.endswith("norm"):
-            by_layer |= {layer: set() for layer in layers.keys() - by_layer.keys()}
-        for layer, names in by_layer.items():
-            lacking = set().union(*(kind for kind in kinds if names <= kind)) - names
-            findings.add(_MISSING, (f"{layer}.{part}.{name}" for name in lacking), "Other layers have it.")
+            part, _, name_in_part = name.partition(".")
+            if name_in_part and not _OPTIONAL.search(name):
+                contents[part][layer].add(name_in_part)
+
+    for part, names_by_layer in contents.items():
+        variants = {frozenset(names) for names in names_by_layer.values()}
+        # Every layer has the same norms. Other parts, such as linear attention, may be absent from a layer.
+        layers = list(shapes_by_layer if part.endswith("norm") else names_by_layer)
+        for layer in layers:
+            names = names_by_layer[layer]
+            missing = {name for variant in variants if names <= variant for name in variant - names}
+            findings.add(_MISSING, (f"{layer}.{part}.{name}" for name in missing), "Other layers have it.")

@@ -26,13 +26,13 @@ def test_the_presets_load():
 
 @pytest.mark.parametrize("fmt", ["mxfp8", "fp8-block"])
 def test_a_whole_model_keeps_routers_embeddings_and_norms(family, converted, fmt):
-    source, folder = load(family("deepseek_v3")[0]), converted(fmt, "deepseek_v3", recipe="qwen3-mxfp8")
+    source = load(family("deepseek_v3")[0])
+    folder = converted(fmt, "deepseek_v3", recipe="qwen3-mxfp8")
     assert quantized_modules(folder) == {name.removesuffix(".weight") for name in source if "proj" in name}
     assert declaration(folder)["ignored_layers"] == ["lm_head", "model.layers.1.mlp.gate"]
     output = load(folder)
-    assert all(
-        relative_error(decode(output, each), source[f"{each}.weight"]) < 0.03 for each in quantized_modules(folder)
-    )
+    for module in quantized_modules(folder):
+        assert relative_error(decode(output, module), source[f"{module}.weight"]) < 0.03
 
 
 def test_end_layers_stay_in_bf16(tmp_path):
@@ -47,7 +47,7 @@ def test_mixed_formats_are_declared_by_module(qwen, recipe, tmp_path):
     report = moeconv.quantize(qwen, tmp_path / "out", recipe=path)
     assert [layer.format for layer in report.layers] == ["mxfp8", "nvfp4"]
     layers = declaration(tmp_path / "out")["quantized_layers"]
-    assert [layers[f"model.layers.{at}.mlp.experts"]["quant_algo"] for at in (0, 1)] == ["MXFP8", "NVFP4"]
+    assert [layers[f"model.layers.{index}.mlp.experts"]["quant_algo"] for index in (0, 1)] == ["MXFP8", "NVFP4"]
     assert moeconv.dequantize(tmp_path / "out", tmp_path / "bf16").source.formats == ["mxfp8", "nvfp4"]
 
 
@@ -93,7 +93,7 @@ def test_pairs_that_do_not_load_are_refused(qwen, fmt, options, message, tmp_pat
         moeconv.quantize(qwen, tmp_path, format=fmt, **options)
 
 
-def test_an_engine_picks_the_spelling_that_it_loads(converted):
+def test_an_engine_picks_the_scheme_that_it_loads(converted):
     name = "model.layers.0.mlp.experts.0.up_proj"
     assert f"{name}.weight" in load(converted("mxfp4", engine="sglang"))
     assert f"{name}.weight_packed" in load(converted("mxfp4", engine="vllm"))

@@ -39,20 +39,20 @@ RECIPES = {
 }
 
 
-def judge(engine, folders):
-    """Verdicts by name, for the outputs that moeconv says this engine serves."""
+def failures(engine, folders):
+    """Load each output that moeconv says this engine serves. Returns the unexpected verdicts, by label."""
     promised = {
-        name: each for name, each in folders.items() if engine in read_json(each, "moeconv-report.json")["serve"]
+        label: folder
+        for label, folder in folders.items()
+        if engine in read_json(folder, "moeconv-report.json")["serve"]
     }
-    found = dict(zip(promised, verdicts(engine, list(promised.values())), strict=True))
-    for name, verdict in found.items():
-        print(f"{engine:7}{name}: {verdict[:230]}")
-    return found
-
-
-def failures(engine, found):
-    excused = {name: text for (whose, name), text in BEYOND_A_CPU.items() if whose == engine}
-    return {name: each for name, each in found.items() if not each.startswith(excused.get(name.split()[0], "ok"))}
+    unexpected = {}
+    for label, verdict in zip(promised, verdicts(engine, list(promised.values())), strict=True):
+        print(f"{engine:7}{label}: {verdict[:230]}")
+        family_name = label.split()[0]
+        if not verdict.startswith(BEYOND_A_CPU.get((engine, family_name), "ok")):
+            unexpected[label] = verdict
+    return unexpected
 
 
 @pytest.mark.parametrize("engine", ENGINES)
@@ -65,16 +65,17 @@ def test_every_family_in_every_format(converted, engine, dialect):
                 folders[f"{name} {fmt} {dialect or 'default'}"] = converted(
                     fmt, name, dialect=dialect, engine=dialect and engine
                 )
-    assert len(folders) == 6 * len(SETTINGS) - 5 or dialect  # GPT-OSS has one format
-    assert not failures(engine, judge(engine, folders))
+    if dialect is None:
+        assert len(folders) == 6 * len(SETTINGS) - 5  # GPT-OSS has one format.
+    assert not failures(engine, folders)
 
 
 @pytest.mark.parametrize("engine", ENGINES)
 def test_calibrated_output(speaking, texts, engine, tmp_path):
     cases = {f"{name} fp8-static": (name, {"format": "fp8"}) for name in SETTINGS if name != "gpt_oss"}
     cases |= {
-        f"qwen3_moe fp8-static {each}": ("qwen3_moe", {"format": "fp8", "dialect": each})
-        for each in ("native", "compressed-tensors")
+        f"qwen3_moe fp8-static {dialect}": ("qwen3_moe", {"format": "fp8", "dialect": dialect})
+        for dialect in ("native", "compressed-tensors")
     }
     cases["nemotron_h preset"] = "nemotron_h", {"recipe": "nemotron-fp8"}
     cases["qwen3_moe whole nvfp4"] = "qwen3_moe", {"recipe": "qwen3-mxfp8", "format": "nvfp4"}
@@ -82,7 +83,7 @@ def test_calibrated_output(speaking, texts, engine, tmp_path):
     folders = {label: tmp_path / label for label in cases}
     for label, (name, options) in cases.items():
         moeconv.quantize(speaking(name), folders[label], calibration=texts[0], samples=2, sequence_length=16, **options)
-    assert not failures(engine, judge(engine, folders))
+    assert not failures(engine, folders)
 
 
 @pytest.mark.parametrize("engine", ENGINES)
@@ -96,7 +97,7 @@ def test_recipes(family, engine, tmp_path):
                 moeconv.quantize(family(model)[0], output, recipe=tmp_path / "recipe.toml", engine=engine)
                 folders[output.name] = output
     assert len(folders) > 20
-    assert not failures(engine, judge(engine, folders))
+    assert not failures(engine, folders)
 
 
 @pytest.mark.parametrize("engine", ENGINES)

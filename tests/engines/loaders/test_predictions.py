@@ -9,7 +9,9 @@ from tests.support.corpus import STRUCTURE
 
 @pytest.mark.parametrize("engine", ["vllm", "sglang"])
 def test_we_predict_each_loaders_verdict(converted, engine, tmp_path):
-    folders = {name: case.build(converted, tmp_path / str(at)) for at, (name, case) in enumerate(STRUCTURE.items())}
+    folders = {
+        name: case.build(converted, tmp_path / str(index)) for index, (name, case) in enumerate(STRUCTURE.items())
+    }
     # Breaches that load, and change the answers: the loader must take them, and verify must not.
     silent = {name for name, case in STRUCTURE.items() if engine in case.silent}
     wrong = {}
