@@ -14,6 +14,8 @@ class TabledType(Protocol):
 
     def code_values(self) -> list[float]: ...
 
+    def __hash__(self) -> int: ...
+
 
 @cache
 def byte_table(number_type: TabledType, device: torch.device) -> Tensor:
