@@ -1,16 +1,19 @@
-"""The jobs that round nothing new."""
+"""The `convert` and `dequantize` commands, which round nothing to a new format."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
 from moeconv import schema
-from moeconv.conversion.execution.job import Job, command_line, output_folder
+from moeconv.conversion.command import command_line
+from moeconv.conversion.execution.job import Job
+from moeconv.conversion.execution.output_checks import EveryValueChecks, StandardChecks
+from moeconv.conversion.options import OutputOptions, Resources, job_device
 from moeconv.conversion.planning.conversion import plan_conversion, plan_dequantization
+from moeconv.engines.registry import SERVING_ENGINES, EngineName
 from moeconv.errors import MoeconvError
-from moeconv.models.dialects.registry import DIALECTS
-from moeconv.models.dialects.scheme import ENGINES
+from moeconv.models.dialects.registry import DIALECTS, DialectName
 from moeconv.models.model import open_model
-from moeconv.numerics.devices import choose_device, explained
+from moeconv.numerics.devices import explained
 from moeconv.progress import Progress
 from moeconv.report import Report
 
@@ -20,8 +23,8 @@ def convert(
     model: str | Path,
     output: str | Path | None = None,
     *,
-    dialect: str | None = None,
-    engine: str | None = None,
+    dialect: DialectName | None = None,
+    engine: EngineName | None = None,
     revision: str | None = None,
     family: str | Path | None = None,
     include: str | Sequence[str] = (),
@@ -31,36 +34,58 @@ def convert(
     dry_run: bool = False,
     progress: Progress | None = None,
 ) -> Report:
-    """Move a quantized checkpoint to another dialect, without touching a code."""
+    """Move a quantized checkpoint to another dialect, without changing any code.
+
+    At least one of `dialect` and `engine` is needed. Every value of the output is checked before it is published.
+
+    Args:
+        model: A folder that holds a checkpoint, or the id of a model on the Hub.
+        output: The folder to write. By default it is a new one here, named after the model.
+        dialect: The tensor names and config to write.
+        engine: The engine that must load the output. It decides the dialect if that is left open.
+        revision: A branch, tag or commit of a model on the Hub.
+        family: The path of a TOML file that describes a model family which moeconv does not know.
+        include: Globs of more of the source's files to copy.
+        max_shard_size: The largest size of a shard, in bytes or as text such as "200MB".
+        max_memory: The memory to work within, in bytes or as text. The default is 1.5GB on a CPU and 8GB on a GPU.
+        overwrite: Whether to replace moeconv's own earlier or unfinished output in the folder.
+        dry_run: Whether to report what would be written, and write nothing.
+        progress: Is told how far the work has come, and gets its notices.
+
+    Returns:
+        The report of what was done. Except in a dry run, the output holds it too, as `moeconv-report.json`.
+
+    Raises:
+        MoeconvError: An option or the source is not valid, or the output folder cannot be used.
+    """
     if not (dialect or engine):
         raise MoeconvError(f"Say what to convert to, with --dialect ({', '.join(DIALECTS)}) or --engine.")
-    dialect = dialect and schema.choose(dialect, DIALECTS, "The dialect")
-    engine = engine and schema.choose(engine, ENGINES, "The engine")
-    plan = plan_conversion(open_model(model, revision, family), dialect, engine, max_shard_size)
+    dialect_name = schema.choose(dialect, DIALECTS, "The dialect") if dialect else None
+    engine_name = schema.choose(engine, SERVING_ENGINES, "The engine") if engine else None
+    options = OutputOptions(
+        folder=output, overwrite=overwrite, max_shard_size=max_shard_size, include=include, dry_run=dry_run
+    )
+    source = open_model(model, revision, family)
+    plan = plan_conversion(source, dialect_name, engine_name, max_shard_size)
     command = command_line(
         "convert",
         model,
-        dialect=dialect,
-        engine=engine,
+        dialect=dialect_name,
+        engine=engine_name,
         revision=revision,
         family=family,
-        include=include,
-        max_shard_size=max_shard_size,
-        output=output,
+        **options.recorded_flags(),
     )
-    folder = output_folder(output, plan, str(plan.dialect))
     job = Job(
-        plan,
-        command,
-        folder,
-        overwrite,
-        progress or Progress(),
-        max_memory=max_memory,
-        include=include,
-        engine=engine,
-        moves_codes=True,
+        plan=plan,
+        command=command,
+        folder=options.folder_for(source, str(plan.dialect)),
+        output=options,
+        resources=Resources("cpu", max_memory),
+        checks=EveryValueChecks(source, engine_name),
+        progress=progress or Progress(),
     )
-    return job.run(dry_run)
+    return job.run()
 
 
 @explained()
@@ -78,20 +103,42 @@ def dequantize(
     dry_run: bool = False,
     progress: Progress | None = None,
 ) -> Report:
-    """Decode a quantized checkpoint to BF16, in its family's original layout."""
-    plan = plan_dequantization(open_model(model, revision, family), max_shard_size)
+    """Decode a quantized checkpoint to BF16, in its family's original layout.
+
+    Args:
+        model: A folder that holds a checkpoint, or the id of a model on the Hub.
+        output: The folder to write. By default it is a new one here, named after the model.
+        revision: A branch, tag or commit of a model on the Hub.
+        family: The path of a TOML file that describes a model family which moeconv does not know.
+        device: "cpu", "cuda" or "cuda:N". The default is a GPU, if there is one.
+        include: Globs of more of the source's files to copy.
+        max_shard_size: The largest size of a shard, in bytes or as text such as "200MB".
+        max_memory: The memory to work within, in bytes or as text. The default is 1.5GB on a CPU and 8GB on a GPU.
+        overwrite: Whether to replace moeconv's own earlier or unfinished output in the folder.
+        dry_run: Whether to report what would be written, and write nothing.
+        progress: Is told how far the work has come, and gets its notices.
+
+    Returns:
+        The report of what was done. Except in a dry run, the output holds it too, as `moeconv-report.json`.
+
+    Raises:
+        MoeconvError: An option or the source is not valid, or the output folder cannot be used.
+    """
+    options = OutputOptions(
+        folder=output, overwrite=overwrite, max_shard_size=max_shard_size, include=include, dry_run=dry_run
+    )
+    source = open_model(model, revision, family)
+    plan = plan_dequantization(source, max_shard_size)
     command = command_line(
-        "dequantize",
-        model,
-        revision=revision,
-        family=family,
-        device=device,
-        include=include,
-        max_shard_size=max_shard_size,
-        output=output,
+        "dequantize", model, revision=revision, family=family, device=device, **options.recorded_flags()
     )
-    folder = output_folder(output, plan, plan.format)
     job = Job(
-        plan, command, folder, overwrite, progress or Progress(), choose_device(device), max_memory, include=include
+        plan=plan,
+        command=command,
+        folder=options.folder_for(source, plan.format),
+        output=options,
+        resources=Resources(job_device(device), max_memory),
+        checks=StandardChecks(source),
+        progress=progress or Progress(),
     )
-    return job.run(dry_run)
+    return job.run()

@@ -24,6 +24,24 @@ def test_the_recorded_command_makes_the_same_checkpoint(qwen, tmp_path):
     assert read_json(tmp_path / "second") == read_json(tmp_path / "first")
 
 
+def test_the_recorded_command_has_a_fixed_order_and_leaves_out_what_concerns_one_run(qwen, tmp_path):
+    report = moeconv.quantize(
+        qwen,
+        tmp_path,
+        dry_run=True,
+        max_memory="1GB",
+        max_shard_size="1MB",
+        validate="weights",
+        backend="torch",
+        private=True,
+        rounding="absmax",
+        engine="vllm",
+        format="nvfp4",
+    )
+    flags = "--format nvfp4 --engine vllm --rounding absmax --backend torch --validate weights --max-shard-size 1MB"
+    assert report.command == f"moeconv quantize {qwen} {flags} --output {tmp_path}"
+
+
 @pytest.mark.parametrize(
     ("option", "options"),
     [
@@ -56,7 +74,12 @@ def test_the_home_of_a_user_who_does_not_exist(speaking, flag, tmp_path):
 def test_a_system_without_linuxs_own_calls(converted, monkeypatch, capsys):
     """As macOS is."""
     folder = converted("mxfp8")
-    monkeypatch.setattr(ctypes, "CDLL", lambda name, real=ctypes.CDLL, **more: real(name, **more) if name else object())
+    load_library = ctypes.CDLL
+
+    def load_all_but_libc(name, **options):
+        return load_library(name, **options) if name else object()
+
+    monkeypatch.setattr(ctypes, "CDLL", load_all_but_libc)
     monkeypatch.delattr(os, "sched_getaffinity", raising=False)
     for name in ("set_threshold", "freeze"):
         monkeypatch.setattr(gc, name, lambda *_: None)

@@ -14,6 +14,15 @@ INDEX = "model.safetensors.index.json"
 SHARD = "model-00002-of-00003.safetensors"
 
 
+def without(part_of_name):
+    def remove(tensors):
+        for name in list(tensors):
+            if part_of_name in name:
+                del tensors[name]
+
+    return remove
+
+
 @pytest.fixture
 def refused(tmp_path):
     def check(source, message, **options):
@@ -39,11 +48,14 @@ def test_a_weight_that_is_not_finite(qwen, refused, tmp_path, fmt, value, backen
     )
 
 
-def test_a_nan_in_a_fused_or_a_copied_tensor(family, refused, tmp_path):
-    fused, copied = "model.layers.1.block_sparse_moe.input_linear.weight", "model.layers.0.self_attn.q_proj.weight"
-    for name, detail in ((fused, r" \(expert 3, up\)"), (copied, "")):
+def test_a_nan_in_a_stacked_or_a_copied_tensor(family, refused, tmp_path):
+    stacked = "model.layers.1.block_sparse_moe.input_linear.weight"
+    copied = "model.layers.0.self_attn.q_proj.weight"
+    for name, detail in ((stacked, r" \(expert 3, up\)"), (copied, "")):
         source = edited(
-            family("granitemoe")[0], tmp_path / name, lambda all, name=name: all[name].view(-1)[-1].fill_(torch.nan)
+            family("granitemoe")[0],
+            tmp_path / name,
+            lambda tensors, name=name: tensors[name].view(-1)[-1].fill_(torch.nan),
         )
         refused(source, f"{name}{detail} holds a NaN")
 
@@ -51,13 +63,13 @@ def test_a_nan_in_a_fused_or_a_copied_tensor(family, refused, tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda all: all.pop(f"{EXPERT}.down_proj.weight"), f"{EXPERT}.down_proj.weight is absent"),
-        (lambda all: [all.pop(name) for name in list(all) if "1.mlp.experts.3" in name], "experts.3.gate_proj.weight"),
-        (lambda all: [all.pop(name) for name in list(all) if "1.mlp.experts" in name], "layers.1.mlp.experts.0"),
-        (lambda all: [all.pop(name) for name in list(all) if ".mlp." in name], "has no experts"),
-        (lambda all: all.update({f"{EXPERT}.up_proj.weight": torch.zeros(64, 256)}), "has the shape"),
-        (lambda all: all.update({f"{EXPERT}.up_proj.weight": torch.zeros(128, 256)}), "another dtype"),
-        (lambda all: all.update({f"{EXPERT}.up_proj.bias": torch.zeros(128)}), "up_proj.bias.*does not guess"),
+        (without(f"{EXPERT}.down_proj.weight"), f"{EXPERT}.down_proj.weight is absent"),
+        (without("1.mlp.experts.3"), "experts.3.gate_proj.weight"),
+        (without("1.mlp.experts"), "layers.1.mlp.experts.0"),
+        (without(".mlp."), "has no experts"),
+        (lambda tensors: tensors.update({f"{EXPERT}.up_proj.weight": torch.zeros(64, 256)}), "has the shape"),
+        (lambda tensors: tensors.update({f"{EXPERT}.up_proj.weight": torch.zeros(128, 256)}), "another dtype"),
+        (lambda tensors: tensors.update({f"{EXPERT}.up_proj.bias": torch.zeros(128)}), "up_proj.bias.*does not guess"),
     ],
 )
 def test_faulty_experts(qwen, refused, tmp_path, change, message):

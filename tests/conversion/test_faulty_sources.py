@@ -1,4 +1,4 @@
-"""No command turns a faulty source into an output that looks sound."""
+"""No command turns a faulty source into an output that looks valid."""
 
 import re
 import shutil
@@ -78,7 +78,7 @@ def test_an_absent_tensor(converted, refused, job, name, tmp_path):
 def test_convert_refuses_what_verify_faults(converted, name, tmp_path):
     case = VALUES[name]
     source = case.build(converted, tmp_path / "in")
-    dialect = {"fp8": "native"}.get(declaration(source)["quant_method"], "compressed-tensors")
+    dialect = "native" if declaration(source)["quant_method"] == "fp8" else "compressed-tensors"
     with pytest.raises(MoeconvError, match=case.code):
         moeconv.convert(source, tmp_path / "out", dialect=dialect)
     assert not (tmp_path / "out").exists()
@@ -135,7 +135,8 @@ def transforms(*locations):
 def in_the_group(part=None, **settings):
     def change(config):
         group = config["quantization_config"]["config_groups"]["group_0"]
-        (group[part] if part else group).update(settings)
+        table = group[part] if part else group
+        table.update(settings)
 
     return change
 

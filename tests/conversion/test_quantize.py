@@ -50,22 +50,28 @@ CONTRACT = {
 }
 
 
+def without_experts(tensors):
+    return {name: tensor for name, tensor in tensors.items() if ".experts." not in name}
+
+
 @pytest.mark.parametrize("fmt", FORMATS)
 def test_each_format_in_its_default_dialect(qwen, converted, fmt):
     config, parts, error = CONTRACT[fmt]
-    source, output = load(qwen), load(converted(fmt))
+    source = load(qwen)
+    output = load(converted(fmt))
     assert config.items() <= declaration(converted(fmt)).items()
     prefix = f"{EXPERT}.gate_proj."
     stored = {
-        name.removeprefix(prefix): (each.dtype, each.shape) for name, each in output.items() if name.startswith(prefix)
+        name.removeprefix(prefix): (tensor.dtype, tensor.shape)
+        for name, tensor in output.items()
+        if name.startswith(prefix)
     }
     assert stored == parts
     for name in (name for name in source if ".experts." in name):
         assert relative_error(decode(output, name.removesuffix(".weight")), source[name]) == pytest.approx(
             error, rel=0.05
         )
-    rest = ({name: tensor for name, tensor in each.items() if ".experts." not in name} for each in (output, source))
-    assert_same_tensors(*rest)
+    assert_same_tensors(without_experts(output), without_experts(source))
     assert read_json(converted(fmt)) == read_json(qwen) | {"quantization_config": declaration(converted(fmt))}
 
 
@@ -79,7 +85,8 @@ def test_the_report_is_returned_and_stored(qwen, tmp_path):
     assert {"moeconv", "torch"} <= set(report.versions)
     assert [(check.name, check.ran) for check in report.checks] == [("weights", True), ("kernel", False)]
     assert sorted(path.name for path in (tmp_path / "out").iterdir()) == report.files
-    source, output = load(qwen), load(tmp_path / "out")
+    source = load(qwen)
+    output = load(tmp_path / "out")
     errors = [
         relative_error(decode(output, f"{EXPERT}.{name}_proj"), source[f"{EXPERT}.{name}_proj.weight"])
         for name in ("gate", "up", "down")
@@ -122,7 +129,10 @@ def test_other_source_dtypes(dtype, tmp_path):
 
 @pytest.mark.parametrize("widened", [f"{name}_proj" for name in ("gate", "down")])
 def test_projections_in_different_dtypes(qwen, converted, widened, tmp_path):
-    source = edited(qwen, tmp_path / "in", lambda all: all.update({n: all[n].float() for n in all if widened in n}))
+    def widen(tensors):
+        tensors.update({name: tensor.float() for name, tensor in tensors.items() if widened in name})
+
+    source = edited(qwen, tmp_path / "in", widen)
     moeconv.quantize(source, tmp_path / "out", format="nvfp4", device="cpu")
     assert_same_tensors(load(tmp_path / "out"), load(converted("nvfp4")))
 
@@ -145,8 +155,8 @@ def test_side_files_travel_and_stale_ones_do_not(qwen, tmp_path):
     (source / "config.json").write_bytes(b"\xef\xbb\xbf" + (source / "config.json").read_bytes() + b"\r\n")
     output = tmp_path / "öut put"
     report = moeconv.quantize(source, output, format="mxfp8")
-    ours = ["config.json", "model.safetensors", "model.safetensors.index.json", "moeconv-report.json"]
-    assert {str(path.relative_to(output)) for path in output.rglob("*") if path.is_file()} == {*wanted, *ours}
+    written = ["config.json", "model.safetensors", "model.safetensors.index.json", "moeconv-report.json"]
+    assert {str(path.relative_to(output)) for path in output.rglob("*") if path.is_file()} == {*wanted, *written}
     assert all((output / name).read_text() == name for name in wanted)
     assert "link.txt" in report.warnings[0]
     assert "original/, consolidated.safetensors, params.json, pytorch_model.bin" in report.warnings[1]
@@ -155,8 +165,14 @@ def test_side_files_travel_and_stale_ones_do_not(qwen, tmp_path):
 
 @pytest.mark.parametrize("fmt", FORMATS)
 def test_an_all_zero_expert(qwen, fmt, tmp_path):
-    source = edited(qwen, tmp_path / "in", lambda all: [each.zero_() for name, each in all.items() if EXPERT in name])
+    def zero_one_expert(tensors):
+        for name, tensor in tensors.items():
+            if EXPERT in name:
+                tensor.zero_()
+
+    source = edited(qwen, tmp_path / "in", zero_one_expert)
     moeconv.quantize(source, tmp_path / "out", format=fmt)
     output = load(tmp_path / "out")
     assert not decode(output, f"{EXPERT}.gate_proj").any()
-    assert all((each.float() > 0).all() for name, each in output.items() if "scale" in name and each.dtype != U8)
+    scales = [tensor for name, tensor in output.items() if "scale" in name and tensor.dtype != U8]
+    assert all((scale.float() > 0).all() for scale in scales)

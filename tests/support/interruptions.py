@@ -8,6 +8,8 @@ ONE_THREAD = {"format": "mxfp8", "device": "cpu", "max_memory": "500.7MB"}  # an
 
 
 class Notices(moeconv.Progress):
+    """Joins a job's notices into one text."""
+
     def __init__(self):
         self.text = ""
 
@@ -16,10 +18,11 @@ class Notices(moeconv.Progress):
 
 
 class After(moeconv.Progress):
-    """Calls `action` once, when this many pieces of work are done."""
+    """Calls `action` once, when this many work items are done."""
 
     def __init__(self, count, action):
-        self.left, self.action = count, action
+        self.left = count
+        self.action = action
 
     def advance(self, done_bytes):
         self.left -= 1
@@ -28,6 +31,8 @@ class After(moeconv.Progress):
 
 
 def leave_unfinished(source, output, after=20, **options):
+    """Interrupt `quantize`, as Ctrl-C does, when `after` work items are done."""
+
     def stop():
         raise KeyboardInterrupt
 

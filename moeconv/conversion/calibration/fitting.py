@@ -1,68 +1,76 @@
 """Fits one layer's 4-bit experts to text.
 
-Two streams of the same text reach the layer: one through the original model, and one through the layers
-quantized so far. The experts are given the second, and aim at what the original made of the first.
+The same text reaches the layer twice: through the unquantized model, and through the layers quantized so far. The
+experts are given the second, and are fitted to what the unquantized experts make of the first.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from moeconv.conversion.calibration import hessians
+from moeconv.conversion.calibration.roundings import CalibratedRounding, InputStatistics, WeightedRounding
+from moeconv.conversion.execution.groups import FittedGroup, SourceGroup
 from moeconv.errors import MoeconvError
 from moeconv.models.experts import ExpertWeights
-from moeconv.models.rescaling import STEPS_PER_OCTAVE, can_rescale, rescaled
+from moeconv.models.families.structure import MlpSpec
+from moeconv.models.rescaling import STEPS_PER_OCTAVE, can_rescale
 from moeconv.models.runner.experts import activations, assignments, project_down, single
 from moeconv.models.runner.runner import Routed
 from moeconv.numerics.formats import Format
-from moeconv.numerics.gptq import round_with_hessian
 from moeconv.numerics.recode import choose_matrices
 from moeconv.numerics.tensor import Matrices, QuantizedTensor, dequantize
-from moeconv.verification.checks.agreement import disagreeing
 from moeconv.verification.checks.weights import require_in_range
 
-# A column of down grows with its input's energy, and shrinks with its own, by these powers.
-_INPUT_POWER, _WEIGHT_POWER = 0.15, 0.25
-_MOST_MOVE = 0.25  # of any weight in a refit, as a share of its row's root mean square
-_REFIT_DAMPING = 4.0  # times the ridge used for rounding
-
-
-@dataclass(frozen=True)
-class Group:
-    chosen: range
-    source: ExpertWeights[Matrices]
-    steps: Tensor | None = None  # of the rescaling
-    fitted: ExpertWeights[Matrices] | None = None
-
-    def original(self) -> ExpertWeights[Tensor]:
-        """In float32, after the rescaling."""
-        values = self.source.map(lambda stack: dequantize(stack).float())
-        return values if self.steps is None else rescaled(values, self.steps)
+# In the rescaling, a column of down grows with its input's energy, and shrinks with its own, by these powers.
+_INPUT_POWER = 0.15
+_WEIGHT_POWER = 0.25
+_MOST_OCTAVES = 1.5
+_REFIT_DAMPING = 4.0  # times the ridge that is used for rounding
+_POOL_SIZE = 8 * hessians.POOLED_TOKENS  # the tokens that stand for the whole layer
+# With fewer tokens than this, an expert's down is not refitted, and its Hessian leans on the layer's tokens.
+_ENOUGH_TOKENS = 4 * hessians.POOLED_TOKENS
 
 
 class LayerFit:
-    def __init__(self, original: Routed, quantized: Routed, count: int, fmt: Format, feedback: bool) -> None:
-        self._original, self._quantized, self._format, self._feedback = original, quantized, fmt, feedback
-        self._original_tokens = assignments(original.ids, original.weights, count)
-        self._tokens = assignments(quantized.ids, quantized.weights, count)
-        self._importance = hessians.token_importance(original.residual)
-        self._pool = quantized.tokens[:: max(len(quantized.tokens) // (8 * hessians.POOLED_TOKENS), 1)]
-        self._pooled_moments = hessians.gram(self._pool)
-        self._hidden: dict[int, Tensor] = {}
-        self.original_output = torch.zeros_like(original.tokens)
-        self.output = torch.zeros_like(quantized.tokens)
-        self.hidden_amax = 0.0
+    """The fit of one layer. After `fit`, the public attributes hold what the layer's experts computed.
 
-    def fit(self, groups: list[Group], stream_gain: float | None) -> list[Group]:
-        """`stream_gain` is what the experts' output is multiplied by as it joins the stream, if it does so directly."""
+    `original` and `quantized` are what the experts are asked in the unquantized model and in the quantized one.
+    """
+
+    def __init__(
+        self, *, original: Routed, quantized: Routed, mlp: MlpSpec, fmt: Format, method: CalibratedRounding
+    ) -> None:
+        self._original = original
+        self._quantized = quantized
+        self._mlp = mlp
+        self._format = fmt
+        self._method = method
+        self._original_assignments = assignments(original.ids, original.weights, mlp.count)
+        self._assignments = assignments(quantized.ids, quantized.weights, mlp.count)
+        self._importance = hessians.token_importance(original.residual)
+        self._pooled_tokens = _evenly_spaced(quantized.tokens, _POOL_SIZE)
+        self._pooled_hessian = hessians.gram(self._pooled_tokens)
+        self._down_inputs: dict[int, Tensor] = {}  # by expert, until its down is rounded
+        self.original_output = torch.zeros_like(original.tokens)
+        self.quantized_output = torch.zeros_like(quantized.tokens)
+        self.down_input_amax = 0.0
+
+    def fit(self, groups: list[SourceGroup], residual_gain: float | None) -> list[FittedGroup]:
+        """Quantize gate and up of all experts, and then down, which can make up for the errors before it.
+
+        `residual_gain` is what the experts' output is multiplied by as it is added to the hidden states, if it is
+        added directly. With it, down also makes up for the errors of earlier layers.
+        """
         for group in groups:
             self._require_in_range(group)
         try:
-            groups = [self._fit_first(self._run_original(group)) for group in groups]
-            drift = (self._original.residual - self._quantized.residual) / stream_gain if stream_gain else 0
-            target = self.original_output + drift
-            return [self._fit_down(group, target) for group in groups]
+            half_fitted = [self._fit_gate_and_up(self._run_original(group)) for group in groups]
+            target = self.original_output
+            if residual_gain:
+                target = target + (self._original.residual - self._quantized.residual) / residual_gain
+            return [self._fit_down(group, target) for group in half_fitted]
         except torch.linalg.LinAlgError as error:
             raise MoeconvError(
                 f"The experts of {self._original.layer.name} cannot be fitted: their activations overflow float32 or "
@@ -70,89 +78,129 @@ class LayerFit:
                 "or pass --rounding search."
             ) from error
 
-    def _require_in_range(self, group: Group) -> None:
-        mlp = self._original.layer.routed
-        assert mlp is not None
-        for projection, stack in group.source.projections.items():
-            for name, matrix in zip(mlp.modules(projection, group.chosen), dequantize(stack), strict=True):
-                require_in_range(matrix, name)
+    def _require_in_range(self, group: SourceGroup) -> None:
+        for projection, stack in group.weights.projections.items():
+            modules = self._mlp.modules(projection, group.expert_range)
+            for module, matrix in zip(modules, dequantize(stack), strict=True):
+                require_in_range(matrix, module)
 
-    def _run_original(self, group: Group) -> Group:
+    def _run_original(self, group: SourceGroup) -> SourceGroup:
+        """Add the unquantized experts' output to `original_output`, and return the group with its rescaling."""
+        rescales = self._method.needs_rescaling and can_rescale(group.weights.activation)
         steps = []
-        for at, index in enumerate(group.chosen):
-            expert, (rows, weights) = single(group.source, at), self._original_tokens[index]
-            hidden = activations(expert, self._original.tokens[rows])
-            self.original_output.index_add_(0, rows, project_down(expert, hidden).mul_(weights))
-            energy = (hidden * hessians.capped(weights * self._importance[rows], hidden)).square().sum(0)
-            own = expert.down[0].square().sum(0)
-            octaves = (
-                _INPUT_POWER * (energy + energy.median() / 2 + 1e-20).log2()
-                - _WEIGHT_POWER * (own + own.median() / 100 + 1e-30).log2()
-            )
-            steps.append(((octaves - octaves.median()).clamp(-1.5, 1.5) * STEPS_PER_OCTAVE).round())
-        return replace(
-            group, steps=torch.stack(steps) if self._feedback and can_rescale(group.source.activation) else None
-        )
+        for position, expert_id in enumerate(group.expert_range):
+            expert = single(group.weights, position)
+            rows, routing_weights = self._original_assignments[expert_id]
+            down_input = activations(expert, self._original.tokens[rows])
+            self.original_output.index_add_(0, rows, project_down(expert, down_input).mul_(routing_weights))
+            if rescales:
+                token_weights = hessians.capped(routing_weights * self._importance[rows], down_input)
+                steps.append(_rescaling_steps(down_input * token_weights, expert.down[0]))
+        return replace(group, rescaling_steps=torch.stack(steps)) if rescales else group
 
-    def _fit_first(self, group: Group) -> Group:
-        original, stack = group.original(), []
-        for index in group.chosen:
-            rows, weights = self._tokens[index]
-            inputs = self._quantized.tokens[rows].mul_(weights.abs().sqrt() * self._importance[rows])
-            stack.append(hessians.damp_first(hessians.blend(hessians.gram(inputs), len(rows), self._pooled_moments)))
+    def _fit_gate_and_up(self, group: SourceGroup) -> FittedGroup:
+        """Return the group with gate and up quantized, and with the source's down for now."""
+        original = group.original()
         names = [name for name in original.projections if name != "down"]
         sources = [original.projections[name] for name in names]
-        halves = self._round(torch.cat(sources, 1), torch.stack(stack), sources)
-        fitted: ExpertWeights[Matrices] = original.with_projections(dict(zip(names, halves, strict=True)))
-        for at, index in enumerate(group.chosen):
-            expert, (rows, weights) = single(fitted, at), self._tokens[index]
-            hidden = activations(expert, self._quantized.tokens[rows])
-            self.output.index_add_(0, rows, project_down(expert, hidden).mul_(weights))
-            self._hidden[index] = hidden.bfloat16()
-            self.hidden_amax = max(self.hidden_amax, float(hidden.abs().max()) if len(rows) else 0.0)
-        return replace(group, fitted=replace(fitted, down=group.source.down))
+        statistics = InputStatistics(torch.stack([self._gate_and_up_hessian(index) for index in group.expert_range]))
+        rounded = self._round(torch.cat(sources, 1), statistics, sources)
+        experts: ExpertWeights[Matrices] = original.with_projections(dict(zip(names, rounded, strict=True)))
 
-    def _fit_down(self, group: Group, target: Tensor) -> Group:
-        assert group.fitted is not None
-        before, wanted, stack = group.original().down, [], []
-        for at, index in enumerate(group.chosen):
-            (rows, weights), hidden = self._tokens[index], self._hidden[index].float()
-            importance = hessians.capped(weights * self._importance[rows], hidden) / weights.where(weights != 0, 1.0)
-            inputs = hidden * (weights * importance)
-            own, down = hessians.gram(inputs), before[at]
-            if len(rows) < 4 * hessians.POOLED_TOKENS:
-                pooled = activations(
-                    single(group.fitted, at), self._pool[:: max(len(self._pool) // hessians.POOLED_TOKENS, 1)]
-                )
-                own = hessians.blend(
-                    own, len(rows), hessians.gram(pooled * hessians.capped(torch.ones_like(pooled[:, :1]), pooled))
-                )
-            elif self._feedback:
-                miss = (target[rows] - self.output[rows]).mul_(importance)
-                miss *= hessians.capped(torch.ones_like(importance), miss)
-                ridge = torch.diag(_REFIT_DAMPING * hessians.down_ridge(own))
-                move = torch.cholesky_solve(inputs.T @ miss, torch.linalg.cholesky(own + ridge)).T
-                reach = _MOST_MOVE * down.square().mean(1, keepdim=True).sqrt()
-                down = down + move.clamp_(-reach, reach)
-                self.output.index_add_(0, rows, (hidden @ move.T).mul_(weights))
-            wanted.append(down)
-            stack.append(own + torch.diag(hessians.down_ridge(own)))
-        (rounded,) = self._round(torch.stack(wanted), torch.stack(stack), [before])
-        for index, after, down in zip(group.chosen, rounded.decode(), wanted, strict=True):
-            rows, weights = self._tokens[index]
-            self.output.index_add_(0, rows, (self._hidden.pop(index).float() @ (after - down).T).mul_(weights))
-        return replace(group, fitted=replace(group.fitted, down=rounded))
+        for position, expert_id in enumerate(group.expert_range):
+            expert = single(experts, position)
+            rows, routing_weights = self._assignments[expert_id]
+            down_input = activations(expert, self._quantized.tokens[rows])
+            self.quantized_output.index_add_(0, rows, project_down(expert, down_input).mul_(routing_weights))
+            self._down_inputs[expert_id] = down_input.bfloat16()
+            if len(rows):
+                self.down_input_amax = max(self.down_input_amax, float(down_input.abs().max()))
+        return FittedGroup(group, replace(experts, down=group.weights.down))
 
-    def _round(self, wanted: Tensor, second_moments: Tensor, sources: list[Tensor]) -> list[QuantizedTensor]:
-        """One result for each of the stacks that `wanted` joins. An expert that strays too far is rounded plainly."""
+    def _gate_and_up_hessian(self, expert_id: int) -> Tensor:
+        rows, routing_weights = self._assignments[expert_id]
+        inputs = self._quantized.tokens[rows].mul_(routing_weights.abs().sqrt() * self._importance[rows])
+        return hessians.damp_gate_and_up(hessians.blend(hessians.gram(inputs), len(rows), self._pooled_hessian))
 
-        def apart(joined: QuantizedTensor) -> list[QuantizedTensor]:
-            rows = sources[0].shape[1]
-            return [part for at in range(len(sources)) if (part := joined.rows(slice(at * rows, (at + 1) * rows)))]
+    def _fit_down(self, group: FittedGroup, target: Tensor) -> FittedGroup:
+        """Quantize down, so that the layer's output comes close to `target`, `[tokens, hidden]`."""
+        source = group.source.original().down
+        refitted = []
+        damped_hessians = []
+        for position, expert_id in enumerate(group.source.expert_range):
+            rows, routing_weights = self._assignments[expert_id]
+            down_input = self._down_inputs[expert_id].float()
+            token_weights = hessians.capped(routing_weights * self._importance[rows], down_input)
+            importance = token_weights / routing_weights.where(routing_weights != 0, 1.0)
+            inputs = down_input * (routing_weights * importance)
+            hessian = hessians.gram(inputs)
+            down = source[position]
+            if len(rows) < _ENOUGH_TOKENS:
+                pooled_hessian = self._pooled_down_hessian(single(group.quantized, position))
+                hessian = hessians.blend(hessian, len(rows), pooled_hessian)
+            elif self._method.refit_limit:
+                error = (target[rows] - self.quantized_output[rows]).mul_(importance)
+                move = self._refit_move(down, inputs, hessian, error)
+                down = down + move
+                self.quantized_output.index_add_(0, rows, (down_input @ move.T).mul_(routing_weights))
+            refitted.append(down)
+            damped_hessians.append(hessian + torch.diag(hessians.down_ridge(hessian)))
 
-        fitted = round_with_hessian(wanted, second_moments, self._format, self._feedback)
-        strayed = torch.stack([disagreeing(*pair) for pair in zip(apart(fitted), sources, strict=True)]).any(0)
-        if strayed.any():
-            plain = round_with_hessian(torch.cat(sources, 1), second_moments, self._format, feedback=False)
-            fitted = choose_matrices(~strayed.to(wanted.device), fitted, plain)
-        return apart(fitted)
+        (rounded,) = self._round(torch.stack(refitted), InputStatistics(torch.stack(damped_hessians)), [source])
+        for expert_id, after, before in zip(group.source.expert_range, rounded.decode(), refitted, strict=True):
+            rows, routing_weights = self._assignments[expert_id]
+            down_input = self._down_inputs.pop(expert_id).float()
+            self.quantized_output.index_add_(0, rows, (down_input @ (after - before).T).mul_(routing_weights))
+        return replace(group, quantized=replace(group.quantized, down=rounded))
+
+    def _pooled_down_hessian(self, expert: ExpertWeights[Tensor]) -> Tensor:
+        """Return the Hessian that this expert's down would have if the router sent it tokens of every kind."""
+        inputs = activations(expert, _evenly_spaced(self._pooled_tokens, hessians.POOLED_TOKENS))
+        return hessians.gram(inputs * hessians.capped(torch.ones_like(inputs[:, :1]), inputs))
+
+    def _refit_move(self, down: Tensor, inputs: Tensor, hessian: Tensor, error: Tensor) -> Tensor:
+        """Return the change to `down` that best removes `error`, by ridge regression and within the refit's limit."""
+        error *= hessians.capped(torch.ones_like(error[:, :1]), error)
+        ridge = torch.diag(_REFIT_DAMPING * hessians.down_ridge(hessian))
+        move = torch.cholesky_solve(inputs.T @ error, torch.linalg.cholesky(hessian + ridge)).T
+        limit = self._method.refit_limit * down.square().mean(1, keepdim=True).sqrt()
+        return move.clamp_(-limit, limit)
+
+    def _round(self, weights: Tensor, statistics: InputStatistics, sources: list[Tensor]) -> list[QuantizedTensor]:
+        """Round `weights`, which joins the rows of one stack for each of `sources`, and return those stacks apart.
+
+        An expert that moves too far from its source is rounded to its nearest codes instead.
+        """
+        height = sources[0].shape[1]
+
+        def split(joined: QuantizedTensor) -> list[QuantizedTensor]:
+            stacks = []
+            for index in range(len(sources)):
+                stack = joined.rows(slice(index * height, (index + 1) * height))
+                assert stack is not None, "planning refuses widths that would cut through blocks"
+                stacks.append(stack)
+            return stacks
+
+        rounded = self._method.round(weights, statistics, self._format)
+        pairs = zip(split(rounded), sources, strict=True)
+        too_far = torch.stack([self._method.moved_too_far(stack, source) for stack, source in pairs]).any(0)
+        if too_far.any():
+            nearest = WeightedRounding().round(torch.cat(sources, 1), statistics, self._format)
+            rounded = choose_matrices(~too_far.to(weights.device), rounded, nearest)
+        return split(rounded)
+
+
+def _rescaling_steps(down_input: Tensor, down: Tensor) -> Tensor:
+    """Return the step of each channel, `[I]`, from down's weighted inputs `[tokens, I]` and its weights `[H, I]`."""
+    input_energy = down_input.square().sum(0)
+    weight_energy = down.square().sum(0)
+    octaves = (
+        _INPUT_POWER * (input_energy + input_energy.median() / 2 + 1e-20).log2()
+        - _WEIGHT_POWER * (weight_energy + weight_energy.median() / 100 + 1e-30).log2()
+    )
+    return ((octaves - octaves.median()).clamp(-_MOST_OCTAVES, _MOST_OCTAVES) * STEPS_PER_OCTAVE).round()
+
+
+def _evenly_spaced(tokens: Tensor, count: int) -> Tensor:
+    """Return about `count` of the rows, or all if there are fewer."""
+    return tokens[:: max(len(tokens) // count, 1)]

@@ -1,15 +1,14 @@
-"""Measures what quantizing each layer costs, and keeps the dearest ones wider within a budget of bits."""
+"""Measures what quantizing each layer costs, and keeps the most sensitive ones wider within a budget of bits."""
 
 from collections.abc import Iterator
-from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from moeconv.conversion.planning.plan import Plan
 from moeconv.conversion.planning.quantization import plan_quantization
-from moeconv.conversion.planning.work import ExpertsWork, writes
+from moeconv.conversion.planning.work import target_mlps
 from moeconv.conversion.recipe import UNQUANTIZED, Override, Recipe
 from moeconv.errors import MoeconvError
 from moeconv.models.experts import ExpertWeights
@@ -23,104 +22,141 @@ from moeconv.numerics.quantizer import Quantizer
 from moeconv.numerics.tensor import dequantize
 from moeconv.progress import Progress
 
-_TOKENS, _LENGTH = 2048, 256
-_WIDER = ("fp8", "mxfp8", UNQUANTIZED)  # the first that the same engines load beside the main format
+# The batch holds the text once for each layer, so only this much of it is used.
+_MOST_TOKENS = 2048
+_MOST_SEQUENCE_LENGTH = 256
+_WIDER_FORMATS = ("fp8", "mxfp8", UNQUANTIZED)  # in the order of preference
+_BF16_BITS = 16
 
 
-def within_bits(
-    model: Model,
-    recipe: Recipe,
-    bits: float,
-    rows: Tensor,
-    quantizer: Quantizer,
-    device: torch.device,
-    progress: Progress,
-) -> tuple[Recipe, dict[str, float]]:
-    """The recipe with overrides added, and each layer's KL. `bits` is per routed weight, scales included."""
-    base = plan_quantization(model, recipe)
-    formats = {
-        work.source.spec.module: fmt for work in _routed(base) if (fmt := work.target.format) and not work.layer.is_mtp
-    }
-    if not (least := _bits(base)) - 0.01 <= bits <= 16:
+@dataclass(frozen=True)
+class SensitivityMeter:
+    """Measures how far the model's predictions move when one layer's routed experts alone are quantized."""
+
+    model: Model
+    token_ids: Tensor  # [samples, length]
+    quantizer: Quantizer
+    device: torch.device
+    progress: Progress
+
+    def measure(self, formats: dict[str, Format]) -> dict[str, float]:
+        """Return the KL divergence for each module in `formats`, in one pass over the weights.
+
+        The batch holds copies of the text. The first goes through the unquantized model, and copy n goes through a
+        model in which only the n-th of these modules is quantized.
+        """
+        model = self.model
+        model.checkpoint.files.fetch(model.checkpoint.shards)
+        token_ids = self.token_ids[:, :_MOST_SEQUENCE_LENGTH]
+        token_ids = token_ids[: max(_MOST_TOKENS // token_ids.shape[1], 1)]
+        modules = list(formats)
+        copies = len(modules) + 1
+        layer_bytes = model.checkpoint.nbytes // len(modules)
+        self.progress.start(layer_bytes * len(modules))
+        quantizer = self.quantizer
+
+        class RoundedExperts(StreamedExperts):
+            def each(self, mlp: MlpSpec) -> Iterator[ExpertWeights[Tensor]]:
+                for expert in super().each(mlp):
+                    quantized = quantizer.quantize(expert.projections, expert.projections, formats[mlp.module])
+                    yield expert.with_projections(quantized).map(dequantize)
+
+        unquantized = StreamedExperts(model, self.device)
+        rounded = RoundedExperts(model, self.device)
+
+        def run_experts(routed: Routed) -> Tensor:
+            mlp = routed.layer.routed
+            if mlp is None or mlp.module not in formats:
+                return unquantized(routed)
+            copy_rows = len(routed.tokens) // copies
+            own_copy = modules.index(mlp.module) + 1
+            # This module's copy and the later ones still equal the first, so they are not computed again.
+            earlier_outputs = unquantized(routed.part(slice(own_copy * copy_rows)))
+            own_output = rounded(routed.part(slice(copy_rows)))
+            later_outputs = [earlier_outputs[:copy_rows]] * (len(modules) - own_copy)
+            self.progress.advance(layer_bytes)
+            return torch.cat([earlier_outputs, own_output, *later_outputs])
+
+        runner = Runner(model, self.device, run_experts)
+        original, *changed = runner.hidden_states(token_ids.repeat(copies, 1)).last_hidden_state.chunk(copies)
+        return {
+            module: float(compare_predictions(runner, original, runner, hidden_states, token_ids).kl.mean())
+            for module, hidden_states in zip(modules, changed, strict=True)
+        }
+
+
+def widen_within_bits(recipe: Recipe, target_bits: float, meter: SensitivityMeter) -> tuple[Recipe, dict[str, float]]:
+    """Return the recipe with overrides for the most sensitive layers, and each layer's KL divergence by module.
+
+    `target_bits` is the mean for a routed expert's weight, with its scales.
+    """
+    base = plan_quantization(meter.model, recipe)
+    base_bits = _bits_per_weight(base)
+    if not base_bits - 0.01 <= target_bits <= _BF16_BITS:
         raise MoeconvError(
-            f"--target-bits {bits:g} is out of reach: {base.format} takes {least:.2f}. Give from that to 16."
+            f"--target-bits {target_bits:g} is out of reach: {base.format} takes {base_bits:.2f}. "
+            f"Choose a number between {base_bits:.2f} and {_BF16_BITS}."
         )
+    formats = _routed_formats(base)
+    wider_format, bits_per_layer = _choose_wider_format(base, recipe, list(formats)[:1])
+    meter.progress.notice(f"Measuring which layers to keep in {wider_format}.")
+    divergences = meter.measure(formats)
 
-    def widened(modules: list[str], name: str) -> Recipe:
-        return replace(
-            recipe, dialect=base.dialect, overrides=(*recipe.overrides, *(Override(module, name) for module in modules))
-        )
-
-    for wider in _WIDER:
-        with suppress(MoeconvError):
-            trial = plan_quantization(model, widened(list(formats)[:1], wider))
-            engines = {recipe.engine} if recipe.engine else set(base.serve_flags)
-            if (
-                engines <= set(trial.serve_flags)
-                and trial.serve_flags.get("sglang") in (None, base.serve_flags.get("sglang"))
-                and _bits(trial) > least + 1e-3
-            ):
-                break
-    else:
-        raise MoeconvError(f"No wider format loads beside {base.format} for this model. Leave out --target-bits.")
-    progress.notice(f"Measuring which layers to keep in {wider}.")
-    costs = _sensitivities(
-        model, formats, rows[:, :_LENGTH][: max(_TOKENS // min(rows.shape[1], _LENGTH), 1)], quantizer, device, progress
-    )
-    affordable = int((bits - least) / (_bits(trial) - least) + 1e-3)
-    return widened(
-        sorted(costs, key=lambda module: -costs[module])[: max(min(affordable, len(costs) - 1), 0)], wider
-    ), costs
+    affordable = int((target_bits - base_bits) / bits_per_layer + 1e-3)
+    count = max(min(affordable, len(divergences) - 1), 0)  # one layer at least keeps the main format
+    most_sensitive = sorted(divergences, key=lambda module: -divergences[module])[:count]
+    return _widened(recipe, base, most_sensitive, wider_format), divergences
 
 
-def _routed(plan: Plan) -> list[ExpertsWork]:
-    return [work for work in plan.works if isinstance(work, ExpertsWork) and work.source.spec.role == "routed"]
+def _choose_wider_format(base: Plan, recipe: Recipe, trial_modules: list[str]) -> tuple[str, float]:
+    """Return the first wider format that is served as `base` is, and the bits that one layer in it adds to the mean."""
+    base_bits = _bits_per_weight(base)
+    for name in _WIDER_FORMATS:
+        try:
+            trial = plan_quantization(base.model, _widened(recipe, base, trial_modules, name))
+        except MoeconvError:
+            continue
+        added_bits = _bits_per_weight(trial) - base_bits
+        if added_bits > 1e-3 and _is_served_alike(trial, base, recipe.engine):
+            return name, added_bits
+    raise MoeconvError(f"No wider format loads beside {base.format} for this model. Leave out --target-bits.")
 
 
-def _bits(plan: Plan) -> float:
-    written = {work.source.spec.module: writes(work) for work in _routed(plan)}
-    layers = [mlp for layer, mlp in plan.model.routed if not layer.is_mtp]
-    size = sum(
-        tensor.nbytes for mlp in layers for tensor in written.get(mlp.module) or plan.model.stored(mlp).tensors()
-    )
-    return 16 * size / sum(mlp.count * mlp.expert_bytes for mlp in layers)
+def _is_served_alike(trial: Plan, base: Plan, named_engine: str | None) -> bool:
+    """Whether the target engines still load the output, and no engine needs other flags for it."""
+    target_engines = {named_engine} if named_engine else set(base.serve_flags)
+    if not target_engines <= trial.serve_flags.keys():
+        return False
+    common_engines = trial.serve_flags.keys() & base.serve_flags.keys()
+    return all(trial.serve_flags[engine] == base.serve_flags[engine] for engine in common_engines)
 
 
-def _sensitivities(
-    model: Model,
-    formats: dict[str, Format],
-    rows: Tensor,
-    quantizer: Quantizer,
-    device: torch.device,
-    progress: Progress,
-) -> dict[str, float]:
-    """One pass over the weights. Stream 0 is the original, and stream n has only the n-th of these layers quantized."""
+def _widened(recipe: Recipe, base: Plan, modules: list[str], format_name: str) -> Recipe:
+    overrides = [Override(module, format_name) for module in modules]
+    return replace(recipe, dialect=base.dialect, overrides=(*recipe.overrides, *overrides))
 
-    class Rounded(StreamedExperts):
-        def each(self, mlp: MlpSpec) -> Iterator[ExpertWeights[Tensor]]:
-            for expert in super().each(mlp):
-                yield expert.with_projections(
-                    quantizer.quantize(expert.projections, expert.projections, formats[mlp.module])
-                ).map(dequantize)
 
-    plain, rounded, modules = StreamedExperts(model, device), Rounded(model, device), list(formats)
-    step = model.checkpoint.nbytes // len(modules)
-    progress.start(step * len(modules))
+def _main_routed_experts(model: Model) -> list[MlpSpec]:
+    """Text is not run through MTP layers, so their experts are left out."""
+    return [mlp for layer, mlp in model.routed if not layer.is_mtp]
 
-    def experts(routed: Routed) -> Tensor:
-        assert routed.layer.routed is not None
-        if (module := routed.layer.routed.module) not in formats:
-            return plain(routed)
-        size, parted = len(routed.tokens) // (len(modules) + 1), modules.index(module) + 1
-        outputs = plain(routed.part(slice(parted * size)))  # later streams still equal the original
-        progress.advance(step)
-        return torch.cat([outputs, rounded(routed.part(slice(size))), *[outputs[:size]] * (len(modules) - parted)])
 
-    runner = Runner(model, device, experts)
-    original, *streams = runner.hidden_states(rows.repeat(len(modules) + 1, 1)).last_hidden_state.chunk(
-        len(modules) + 1
-    )
-    return {
-        module: float(compare_predictions(runner, original, runner, stream, rows).kl.mean())
-        for module, stream in zip(modules, streams, strict=True)
-    }
+def _routed_formats(plan: Plan) -> dict[str, Format]:
+    targets = target_mlps(plan.works)
+    formats = {}
+    for mlp in _main_routed_experts(plan.model):
+        target = targets.get(mlp.module)
+        if target and target.format:
+            formats[mlp.module] = target.format
+    return formats
+
+
+def _bits_per_weight(plan: Plan) -> float:
+    targets = target_mlps(plan.works)
+    stored_bytes = 0
+    bf16_bytes = 0
+    for mlp in _main_routed_experts(plan.model):
+        stored = targets.get(mlp.module) or plan.model.stored(mlp)
+        stored_bytes += sum(tensor.nbytes for tensor in stored.tensors())
+        bf16_bytes += mlp.count * mlp.expert_bytes
+    return _BF16_BITS * stored_bytes / bf16_bytes

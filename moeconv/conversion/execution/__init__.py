@@ -1,1 +1,1 @@
-"""Carries out a plan: reads, quantizes, checks, writes and journals each piece of work."""
+"""Carries out a plan: reads, quantizes, checks, writes and journals each work item, and publishes the result."""

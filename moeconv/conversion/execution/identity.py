@@ -1,11 +1,17 @@
 """Everything that decides a job's bytes and checks. Unfinished work is resumed only under an equal identity."""
 
+from __future__ import annotations
+
 import re
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from moeconv.storage.checkpoint import CONFIG, Checkpoint
 from moeconv.storage.output import digest
+from moeconv.version import __version__
+
+if TYPE_CHECKING:
+    from moeconv.conversion.execution.job import Job
 
 _V1_WEIGHTS = re.compile(r"\.(safetensors|bin|pt|pth|ckpt|pkl|gguf|h5|msgpack|onnx|npz)(\.index\.json)?$", re.I)
 _V1_NOT_COPIED = {
@@ -28,6 +34,35 @@ class Identity:
     checkpoint: Checkpoint
     digests: dict[str, str]  # under the names by which a change is reported
 
+    @classmethod
+    def of(cls, job: Job) -> Identity:
+        """Journals of released versions hold these digests, so what goes into each of them must stay as it is."""
+        plan = job.plan
+        checkpoint = plan.model.checkpoint
+        recipe = rounding = backend = calibration = None
+        if job.quantization:
+            recipe = job.quantization.recipe.settings()
+            if not plan.power_of_two:  # saying no and leaving the option out give the same bytes here
+                recipe.pop("power_of_two_scales", None)
+            rounding = job.quantization.rounding
+            backend = job.quantization.quantizer.backend_name
+            if job.quantization.calibration:
+                calibration = job.quantization.calibration.identity()
+        validation = job.kernel_check.identity if job.kernel_check else None
+        headers = [shard.header for shard in plan.shards.shards]
+        digests = {
+            "version": __version__,
+            "source": digest(checkpoint.files.stamps.identity(checkpoint.shards), checkpoint.config),
+            "recipe": digest(recipe, rounding, plan.model.family.resume_key(), *plan.configs.values(), *headers),
+            "calibration": digest(calibration),
+            "device or validation": digest(job.resources.device_type, backend, validation),
+        }
+        return cls(checkpoint, digests)
+
+    def fingerprint(self, side_files: list[str]) -> str:
+        """Digest all that a finished output depends on, which includes the files that are only copied."""
+        return digest(self.digests, side_files, self.checkpoint.files.stamps.identity(side_files))
+
     def changes_since(self, earlier: dict[str, Any]) -> list[str]:
         """Name what differs from the digests that an earlier run's journal holds."""
         changes = [name for name, value in self.digests.items() if earlier.get(name) != value]
@@ -43,10 +78,10 @@ def _version_1_source(checkpoint: Checkpoint) -> str:
         return digest(files.revision, checkpoint.config)
     other_models = {name.partition("/")[0] for name in files.sizes if "/" in name and _V1_WEIGHTS.search(name)}
 
-    def counted(name: str) -> bool:
+    def was_counted(name: str) -> bool:
         if name in checkpoint.shards:
             return True
         return not (name in _V1_NOT_COPIED or _V1_WEIGHTS.search(name) or name.partition("/")[0] in other_models)
 
-    stamps = [(name, size, files.modified(name)) for name, size in files.sizes.items() if counted(name)]
+    stamps = [(name, size, files.modified(name)) for name, size in files.sizes.items() if was_counted(name)]
     return digest(stamps, checkpoint.config)

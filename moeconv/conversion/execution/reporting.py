@@ -5,28 +5,27 @@ from dataclasses import replace
 from pathlib import Path
 
 from moeconv.conversion.planning.plan import Plan
-from moeconv.conversion.planning.work import ExpertsWork, LinearsWork, writes
 from moeconv.engines.registry import serve_commands
 from moeconv.models.model import Model
+from moeconv.progress import Progress
 from moeconv.report import Change, Check, LayerReport, Report, Source
 from moeconv.storage.checkpoint import INDEX
 from moeconv.storage.output import REPORT
 from moeconv.verification.checks.kernel_check import KernelCheck
 from moeconv.version import versions
 
-_KINDS = {"routed": "routed experts", "shared": "shared experts", "dense": "dense MLPs"}
-
 
 def planned_report(plan: Plan, command: str, output: Path) -> Report:
+    """Return the part of the report that the plan alone decides."""
     shards = [shard.name for shard in plan.shards.shards]
     return Report(
         command=command,
-        source=source_of(plan.model),
+        source=_describe_source(plan.model),
         output=str(output),
         output_bytes=plan.shards.nbytes,
         format=plan.format,
         dialect=plan.dialect,
-        changes=_changes(plan),
+        changes=_total_changes(plan),
         versions=versions(),
         warnings=plan.warnings,
         serve=serve_commands(plan.serve_flags, str(output)),
@@ -34,44 +33,63 @@ def planned_report(plan: Plan, command: str, output: Path) -> Report:
     )
 
 
-def source_of(model: Model) -> Source:
-    files, dialect = model.checkpoint.files, model.quantization.dialect.name if model.quantization else None
-    bias_dtype = next((tensor.dtype for tensor in model.routing_biases), None)
+def with_measurements(report: Report, layers: list[LayerReport], kernel_check: KernelCheck | None) -> Report:
+    origins = dict.fromkeys(layer.input_scale_origin for layer in layers if layer.input_scale_origin)
+    checks = [_weight_check(layers), *_kernel_checks(kernel_check)]
+    return replace(report, layers=layers, checks=checks, input_scales=" and ".join(origins) or None)
+
+
+def announce_warnings(report: Report, more: list[str], progress: Progress, shown: list[str]) -> Report:
+    """Add `more` to the report's warnings, and show the user all of them that are not in `shown`."""
+    warnings = list(dict.fromkeys([*report.warnings, *more]))
+    for warning in warnings:
+        if warning not in shown:
+            progress.notice(warning)
+    return replace(report, warnings=warnings)
+
+
+def _describe_source(model: Model) -> Source:
+    files = model.checkpoint.files
     return Source(
-        files.label, files.revision, model.family.name, model.formats, dialect, model.checkpoint.nbytes, bias_dtype
+        model=files.label,
+        revision=files.revision,
+        family=model.family.name,
+        formats=model.formats,
+        dialect=model.quantization.dialect.name if model.quantization else None,
+        bytes=model.checkpoint.nbytes,
+        routing_bias_dtype=next((tensor.dtype for tensor in model.routing_biases), None),
     )
 
 
-def finished_report(report: Report, layers: list[LayerReport], gate: KernelCheck | None) -> Report:
-    origins = dict.fromkeys(layer.input_scale_origin for layer in layers if layer.input_scale_origin)
-    return replace(report, layers=layers, checks=_checks(layers, gate), input_scales=" and ".join(origins) or None)
-
-
-def _checks(layers: list[LayerReport], gate: KernelCheck | None) -> list[Check]:
+def _weight_check(layers: list[LayerReport]) -> Check:
     matrices = sum(len(layer.errors) * len(layer.expert_errors) for layer in layers)
-    compared = f"all {matrices:,} quantized matrices decode to their source, within their rounding's bound"
-    kernels = gate.outcomes() if gate else []
-    return [
-        Check("weights", bool(matrices), compared if matrices else "this command rounds no weight to a new format"),
-        *(
-            Check("kernel", ran, detail)
-            for ran, detail in kernels or [(False, "this job has nothing for one to check")]
-        ),
-    ]
+    if not matrices:
+        return Check("weights", ran=False, detail="this command rounds no weight to a new format")
+    detail = f"all {matrices:,} quantized matrices decode to their source, within their rounding's bound"
+    return Check("weights", ran=True, detail=detail)
 
 
-def _changes(plan: Plan) -> list[Change]:
-    totals: dict[tuple[str, str], list[int]] = defaultdict(lambda: [0, 0, 0])
+def _kernel_checks(kernel_check: KernelCheck | None) -> list[Check]:
+    outcomes = kernel_check.outcomes() if kernel_check else []
+    if not outcomes:
+        return [Check("kernel", ran=False, detail="this job has nothing for one to check")]
+    return [Check("kernel", ran, detail) for ran, detail in outcomes]
+
+
+def _total_changes(plan: Plan) -> list[Change]:
+    """Add up the works' changes by kind of weights and format, with the largest total first."""
+    alike: dict[tuple[str, str], list[Change]] = defaultdict(list)
     for work in plan.works:
-        if isinstance(work, ExpertsWork):
-            mlp = work.source.spec
-            kind, fmt, matrices = _KINDS[mlp.role], work.target.format, mlp.count * len(mlp.projections)
-        elif isinstance(work, LinearsWork):
-            routed = ".experts." in work.sources[0].name
-            kind, fmt, matrices = _KINDS["routed"] if routed else "linears", work.targets[0].format, len(work.targets)
-        else:
-            continue
-        sizes = (sum(tensor.nbytes for tensor in tensors) for tensors in (work.reads(), writes(work)))
-        key = kind, fmt.name if fmt else "bf16"
-        totals[key] = [total + more for total, more in zip(totals[key], (matrices, *sizes), strict=True)]
-    return sorted((Change(*key, *figures) for key, figures in totals.items()), key=lambda each: -each.bytes_before)
+        change = work.change()
+        if change:
+            alike[change.weights, change.format].append(change)
+    totals = [
+        replace(
+            changes[0],
+            matrices=sum(change.matrices for change in changes),
+            bytes_before=sum(change.bytes_before for change in changes),
+            bytes_after=sum(change.bytes_after for change in changes),
+        )
+        for changes in alike.values()
+    ]
+    return sorted(totals, key=lambda change: -change.bytes_before)

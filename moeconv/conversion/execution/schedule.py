@@ -1,62 +1,27 @@
-"""Cuts a plan into steps, and decides who takes them and in which order."""
+"""Decides which rank takes which work items, and in which order."""
 
-from dataclasses import dataclass
-from itertools import accumulate, zip_longest
+from itertools import zip_longest
 
-from moeconv.conversion.planning.plan import Plan
-from moeconv.conversion.planning.work import ExpertsWork, Work
-from moeconv.models.budget import Budget
-from moeconv.models.stored_mlp import StoredMlp
+from moeconv.conversion.planning.work import WorkItem
 
-_LANES = 16
+_LANES = 16  # the places in the output that are written at the same time
 
 
-@dataclass(frozen=True, eq=False)
-class WorkItem:
-    work: Work
-    key: str  # in the journal
-    size: int  # bytes read
-    shards: list[str]  # of the source
-    chosen: range = range(0)  # experts
+def divide(items: list[WorkItem], count: int) -> list[list[WorkItem]]:
+    """Divide the items into `count` runs of neighbours, which read about equally many bytes."""
+    total = max(sum(item.size for item in items), 1)
+    shares: list[list[WorkItem]] = [[] for _ in range(count)]
+    start = 0
+    for item in items:
+        # An item goes to the share in which its middle byte lies.
+        index = (2 * start + item.size) * count // (2 * total)
+        shares[min(index, count - 1)].append(item)
+        start += item.size
+    return shares
 
 
-def steps_of(plan: Plan, budget: Budget) -> list[WorkItem]:
-    model, steps = plan.model, []
-    for work in plan.works:
-        tensors = work.reads()
-        size = sum(tensor.nbytes for tensor in tensors)
-        if not isinstance(work, ExpertsWork):
-            steps.append(WorkItem(work, tensors[0].name, size, sorted({tensor.file for tensor in tensors})))
-            continue
-        source, mlp = work.source, work.source.spec
-        # Biases, and what input scales are estimated from.
-        beside = [f"{name}_bias" for name in mlp.stacked or ()] + [f"{work.layer.name}.{model.family.norm}.weight"]
-        beside += [f"{work.layer.name}.{model.family.block}.{name}.weight" for name in model.family.latent]
-        also = {part.file for name in beside if name in model.weights for part in model.weights[name].parts.values()}
-        for chosen in budget.groups(mlp):
-            own = model.checkpoint.shards  # of a packed source, whose originals lie nowhere
-            if isinstance(source, StoredMlp):
-                own = [
-                    part.file
-                    for stack in source.stacks
-                    for weight in source.of(stack, chosen)
-                    for part in weight.parts.values()
-                ]
-            key = f"{mlp.module}[{chosen.start}:{chosen.stop}]"
-            steps.append(WorkItem(work, key, size * len(chosen) // mlp.count, sorted(also.union(own)), chosen))
-    return steps
-
-
-def shares(steps: list[WorkItem], count: int) -> list[list[WorkItem]]:
-    """Runs of neighbouring steps, of about equal size."""
-    total, result = max(sum(step.size for step in steps), 1), [list[WorkItem]() for _ in range(count)]
-    for step, end in zip(steps, accumulate(step.size for step in steps), strict=True):
-        result[min((2 * end - step.size) * count // (2 * total), count - 1)].append(step)
-    return result
-
-
-def in_working_order(steps: list[WorkItem], downloading: bool) -> list[WorkItem]:
-    """Shard by shard while they arrive. Otherwise from several places at once, since writes to one file queue."""
+def in_working_order(items: list[WorkItem], downloading: bool) -> list[WorkItem]:
+    """Go shard by shard while the shards arrive. Otherwise work in several places, since writes to one file queue."""
     if downloading:
-        return sorted(steps, key=lambda step: step.shards[-1])
-    return [step for turn in zip_longest(*shares(steps, _LANES)) for step in turn if step]
+        return sorted(items, key=lambda item: item.shards[-1])
+    return [item for turn in zip_longest(*divide(items, _LANES)) for item in turn if item is not None]

@@ -1,7 +1,7 @@
-"""Does one step: a copy, some linears, or a group of one layer's experts."""
+"""Does the reading, arithmetic, checking and writing of one work item."""
 
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -9,197 +9,252 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from moeconv.conversion.execution.outcome import ESTIMATED, INHERITED, MEASURED, Outcome, errors_of
-from moeconv.conversion.execution.zeros import ZeroCheck
+from moeconv.conversion.execution.groups import FittedGroup, SourceGroup
+from moeconv.conversion.execution.output_checks import OutputChecks
+from moeconv.conversion.outcome import ESTIMATED, INHERITED, MEASURED, Outcome, SquaredNorms
 from moeconv.conversion.planning.plan import Plan
-from moeconv.conversion.planning.work import CopyWork, ExpertsWork, LinearsWork, StackWork, Work
-from moeconv.errors import Malformed
+from moeconv.conversion.planning.work import ExpertsWork, LinearsWork, WorkItem
+from moeconv.errors import Malformed, MoeconvError
 from moeconv.models.experts import ExpertWeights
+from moeconv.models.families.structure import MlpSpec
 from moeconv.models.input_bounds import down_input_bound, estimated_scale, input_bound
 from moeconv.models.matrices import Piece, load_matrices, load_scalars, matrix_pieces, scalar_pieces
+from moeconv.numerics.deviation import Deviation
 from moeconv.numerics.formats import Format
 from moeconv.numerics.quantizer import Quantizer
 from moeconv.numerics.tensor import Matrices, QuantizedTensor, dequantize
-from moeconv.storage.tensors import CPU, is_finite, read_stack, span_of, write_stack
-from moeconv.storage.transfer import Written, read_chunks, write_chunks
-from moeconv.verification.checkpoint.findings import Findings
-from moeconv.verification.checkpoint.values import NamedMatrices, check_values
+from moeconv.storage.header import TensorInfo, span_of
+from moeconv.storage.spans import Written, is_finite, read_chunks, write_chunks
+from moeconv.storage.tensors import CPU, read_stack, write_stack
 from moeconv.verification.checks.kernel_check import KernelCheck
-from moeconv.verification.checks.weights import Describe, check_weights, require_finite
+from moeconv.verification.checks.weights import Describe, check_fitted_weights, check_weights, require_finite
 
-Done = tuple[Outcome | None, list[Written]]
 _UPLOADS_AT_ONCE = 2
 
 
 @dataclass(frozen=True)
+class ItemResult:
+    written: list[Written]
+    outcome: Outcome | None = None  # None if nothing was measured
+
+
+@dataclass(frozen=True)
 class Worker:
-    """With no quantizer, codes are moved or decoded, and nothing is rounded."""
+    """One worker serves all threads. Without a quantizer it moves or decodes codes, and rounds nothing."""
 
     plan: Plan
-    stage: Path
-    device: torch.device = CPU
+    staging_folder: Path
+    device: torch.device
+    checks: OutputChecks
     quantizer: Quantizer | None = None
-    gate: KernelCheck | None = None
-    zeros: ZeroCheck | None = None  # None leaves the source's values unjudged
-    # From calibration, headroom included: the largest input of each module. A layer's first expert stands for all.
+    kernel_check: KernelCheck | None = None
+    # What calibration has measured so far: each module's largest input, with headroom.
     input_amax: dict[str, float] = field(default_factory=dict)
-    # Threads overlap reading and writing. The arithmetic is parallel by itself, and takes turns.
-    computing: threading.Lock = field(default_factory=threading.Lock)
-    # A GPU's groups are read a few at a time. Side by side, all would arrive late and then queue.
-    uploading: threading.Semaphore = field(default_factory=lambda: threading.Semaphore(_UPLOADS_AT_ONCE))
+    # Threads overlap reading and writing. The arithmetic is parallel by itself, so they take turns at it.
+    _computing: threading.Lock = field(default_factory=threading.Lock)
+    # Groups go to a GPU a few at a time. If all went side by side, all would arrive late and then queue.
+    _uploading: threading.Semaphore = field(default_factory=lambda: threading.Semaphore(_UPLOADS_AT_ONCE))
 
-    def do(self, work: Work, chosen: range) -> Done:
-        if isinstance(work, ExpertsWork):
-            return self._experts(work, chosen)
-        if isinstance(work, LinearsWork):
-            return self._linears(work)
-        return None, self._stack(work) if isinstance(work, StackWork) else self._copy(work)
-
-    def finish(
-        self, work: ExpertsWork, chosen: range, experts: ExpertWeights[Matrices], outcome: Outcome | None
-    ) -> tuple[Outcome | None, list[Piece]]:
-        """The kernel's check, and then the very same tensors as they are to be written."""
-        if self.gate and work.needs_kernel:
-            kernel, error = self.gate.check(experts, work.source.spec.module, chosen.start) or (None, None)
-            outcome = replace(outcome or Outcome(), kernel=kernel, kernel_error=error)
-        return outcome, list(work.target.pieces(experts, chosen, self.plan.shards.tensors))
-
-    def require_decodable(self, stacks: Mapping[str, Matrices], describe: Describe) -> None:
-        """Decoding hides a quantized source's faults from every later check, so they are looked for first."""
-        findings = Findings()
-        for key, stack in stacks.items():
-            if self.zeros and isinstance(stack, QuantizedTensor):
-                names = [describe(key, index) for index in range(stack.shape[0])]
-                check_values(NamedMatrices(stack, names), False, findings)
-        for finding in findings.judged_by([]):
-            if finding.severity == "fault":
-                raise Malformed(
-                    finding.code,
-                    finding.tensors,
-                    f"{finding.tensor} would decode to wrong values ({finding.code}). "
-                    f"{finding.detail} {finding.remedy}",
-                )
+    def run(self, item: WorkItem) -> ItemResult:
+        return item.work.run(self, item.expert_range)
 
     def write(self, pieces: Iterable[Piece]) -> list[Written]:
-        return [each for places, tensor in pieces for each in write_stack(self.stage, places, tensor)]
+        return [part for places, tensor in pieces for part in write_stack(self.staging_folder, places, tensor)]
 
-    def _copy(self, work: CopyWork) -> list[Written]:
-        tensor = work.tensor
+    def copy(self, tensor: TensorInfo) -> ItemResult:
+        chunks: Iterable[memoryview] = read_chunks(self.plan.model.folder, span_of(tensor))
         is_weight = tensor.name.endswith(".weight") or len(tensor.shape) == 3 or ".experts." in tensor.name
+        if is_weight and self.quantizer:
+            chunks = (_require_finite_chunk(chunk, tensor) for chunk in chunks)
+        target = self.plan.shards.tensors[tensor.name]
+        return ItemResult(write_chunks(self.staging_folder, span_of(target), chunks))
 
-        def checked(chunk: memoryview) -> memoryview:
-            if is_weight and self.quantizer and not is_finite(chunk, tensor.dtype):
-                message = (
-                    f"{tensor.name} holds a NaN or infinite weight. The source is damaged: download or export it again."
-                )
-                raise Malformed("not-finite", tensor.name, message)
-            return chunk
+    def stack(self, sources: Sequence[TensorInfo], target: TensorInfo) -> ItemResult:
+        stacked = read_stack(self.plan.model.folder, sources)
+        place = self.plan.shards.tensors[target.name]
+        return ItemResult(write_stack(self.staging_folder, [place], stacked))
 
-        chunks = map(checked, read_chunks(self.plan.model.folder, span_of(tensor)))
-        return write_chunks(self.stage, span_of(self.plan.shards.tensors[tensor.name]), chunks)
-
-    def _stack(self, work: StackWork) -> list[Written]:
-        return self.write(
-            [([self.plan.shards.tensors[work.target.name]], read_stack(self.plan.model.folder, work.sources))]
-        )
-
-    def _linears(self, work: LinearsWork) -> Done:
-        folder, placed, fmt = self.plan.model.folder, self.plan.shards.tensors, work.targets[0].format
+    def convert_linears(self, work: LinearsWork) -> ItemResult:
+        folder = self.plan.model.folder
         stacks = {weight.name: load_matrices(folder, [weight], self.device) for weight in work.sources}
-        found = (load_scalars(folder, [weight], "input_scale", CPU) for weight in work.sources)
-        input_scales = [scale for scale in found if scale is not None]
+        stored_scales = [load_scalars(folder, [weight], "input_scale", CPU) for weight in work.sources]
+        input_scales = [scale for scale in stored_scales if scale is not None]
         outcome = None
-        with self.computing:
-            if self.quantizer or fmt is None:
-                self.require_decodable(stacks, lambda name, _: name)
-            if self.quantizer and fmt:
+        with self._computing:
+            if work.format is None:
+                self.checks.require_decodable(stacks, _describe_linear)
+                stacks = {name: _decode_to_bf16(stack, name) for name, stack in stacks.items()}
+            elif self.quantizer:
+                self.checks.require_decodable(stacks, _describe_linear)
                 values = {name: dequantize(stack) for name, stack in stacks.items()}
-                quantized = self.quantizer.quantize(stacks, values, fmt)
-                deviations = check_weights(values, quantized, self.quantizer.backend, lambda name, _: name)
-                stacks, outcome = dict(quantized), Outcome(errors_of(deviations, stacks, quantized))
-                if (amax := self.input_amax.get(work.sources[0].module)) is not None:
-                    input_scales = [torch.tensor([estimated_scale(amax, fmt)])] * len(stacks)
-                elif input_scales and work.targets[0].parts.get("input_scale"):
-                    _require_usable(input_scales, work)
-                    rescale = _largest(work.sources[0].format) / _largest(fmt)
-                    input_scales = [torch.stack(input_scales).amax(0) * rescale] * len(stacks)
-            elif fmt is None:
-                stacks = {name: _decoded(stack, name) for name, stack in stacks.items()}
+                quantized = self.quantizer.quantize(stacks, values, work.format)
+                deviations = check_weights(values, quantized, self.quantizer.backend, _describe_linear)
+                outcome = Outcome(_squared_norms(deviations, stacks, quantized))
+                stacks = dict(quantized)
+                if work.stores_input_scales:
+                    input_scales = [self._linears_input_scale(work, work.format, input_scales)] * len(stacks)
+
+        placed = self.plan.shards.tensors
         pieces = [piece for target in work.targets for piece in matrix_pieces([target], stacks[target.name], placed)]
-        for at, target in enumerate(work.targets):
-            pieces += (
-                scalar_pieces([target], "input_scale", input_scales[at], placed)
-                if "input_scale" in target.parts
-                else ()
-            )
-        return outcome, self.write(pieces)
+        for index, target in enumerate(work.targets):
+            if "input_scale" in target.parts:
+                pieces += scalar_pieces([target], "input_scale", input_scales[index], placed)
+        return ItemResult(self.write(pieces), outcome)
 
-    def _experts(self, work: ExpertsWork, chosen: range) -> Done:
-        with self.uploading if self.device.type == "cuda" else nullcontext():
-            experts, outcome = work.source.load(self.plan.model.folder, chosen, self.device), None
-        with self.computing:
-            if self.quantizer or work.target.format is None:
-                self.require_decodable(experts.projections, describing(work, chosen))
-            if self.quantizer and work.target.format:
-                experts, outcome = self._quantize(work, chosen, experts, self.quantizer, work.target.format)
-            elif work.target.format is None:
-                experts = experts.map(lambda stack: _decoded(stack, work.source.spec.module))
-            outcome, pieces = self.finish(work, chosen, experts, outcome)
-        return outcome, self.write(pieces)
+    def convert_experts(self, work: ExpertsWork, expert_range: range) -> ItemResult:
+        with self._uploading if self.device.type == "cuda" else nullcontext():
+            experts = work.source.load(self.plan.model.folder, expert_range, self.device)
+        describe = _expert_describer(work.spec, expert_range)
+        outcome = None
+        with self._computing:
+            if work.format is None:
+                self.checks.require_decodable(experts.projections, describe)
+                experts = experts.map(lambda stack: _decode_to_bf16(stack, work.module))
+            elif self.quantizer:
+                self.checks.require_decodable(experts.projections, describe)
+                experts, outcome = self._quantize_experts(work, experts, self.quantizer, work.format, describe)
+            outcome = self._check_with_kernel(work, expert_range, experts, outcome)
+            pieces = list(work.written_as.pieces(experts, expert_range, self.plan.shards.tensors))
+        return ItemResult(self.write(pieces), outcome)
 
-    def _quantize(
-        self, work: ExpertsWork, chosen: range, source: ExpertWeights[Matrices], quantizer: Quantizer, fmt: Format
+    def load_for_fitting(self, work: ExpertsWork, expert_range: range) -> SourceGroup:
+        """Read experts for calibration, and refuse them now if they are damaged, since a fit would hide the cause."""
+        experts = work.source.load(self.plan.model.folder, expert_range, self.device)
+        describe = _expert_describer(work.spec, expert_range)
+        self.checks.require_decodable(experts.projections, describe)
+        for projection, stack in experts.projections.items():
+            for index, matrix in enumerate(dequantize(stack)):
+                require_finite(matrix, describe(projection, index))
+        return SourceGroup(expert_range, experts)
+
+    def write_fitted(self, work: ExpertsWork, group: FittedGroup) -> ItemResult:
+        """Check experts that calibration has quantized, and write them."""
+        assert self.quantizer is not None, "only `quantize` calibrates"
+        expert_range = group.source.expert_range
+        experts = _without_input_scales(group.quantized)
+        with self._computing:
+            original = group.source.original().projections
+            describe = _expert_describer(work.spec, expert_range)
+            deviations = check_fitted_weights(original, experts.projections, self.quantizer.backend, describe)
+            measured = Outcome(_squared_norms(deviations, original, experts.projections))
+            del original  # the kernel check needs the room
+            if work.stores_input_scales:
+                measured = replace(measured, input_amax=self._measured_input_amax(work.spec), input_origin=MEASURED)
+            outcome = self._check_with_kernel(work, expert_range, experts, measured)
+            pieces = list(work.written_as.pieces(experts, expert_range, self.plan.shards.tensors))
+        return ItemResult(self.write(pieces), outcome)
+
+    def _quantize_experts(
+        self, work: ExpertsWork, source: ExpertWeights[Matrices], quantizer: Quantizer, fmt: Format, describe: Describe
     ) -> tuple[ExpertWeights[Matrices], Outcome]:
-        mlp, values = work.source.spec, source.map(dequantize)
+        """Return the quantized experts, which have passed the weight check, and what that check measured."""
+        values = source.map(dequantize)
         quantized = quantizer.quantize(source.projections, values.projections, fmt)
-        deviations = check_weights(values.projections, quantized, quantizer.backend, describing(work, chosen))
-        outcome = Outcome(errors_of(deviations, source.projections, quantized))
-        if work.target.has_input_scales:
-            if measured := self.measured_inputs(work):
-                amax, origin = measured, MEASURED
-            elif (
-                source.input_scale is not None and source.down_input_scale is not None and work.source.has_input_scales
-            ):
-                scales = source.input_scale, source.down_input_scale
-                amax, origin = [float(each.max()) * _largest(work.source.format) for each in scales], INHERITED
-            else:
-                bound = input_bound(self.plan.model, work.layer, mlp)
-                amax, origin = [bound.amax, down_input_bound(values, bound)], ESTIMATED
-            outcome = replace(outcome, input_amax=amax, input_origin=origin)
-        return replace(source.with_projections(quantized), input_scale=None, down_input_scale=None), outcome
+        deviations = check_weights(values.projections, quantized, quantizer.backend, describe)
+        outcome = Outcome(_squared_norms(deviations, source.projections, quantized))
+        if work.stores_input_scales:
+            input_amax, origin = self._experts_input_amax(work, source, values)
+            outcome = replace(outcome, input_amax=input_amax, input_origin=origin)
+        return _without_input_scales(source.with_projections(quantized)), outcome
 
-    def measured_inputs(self, work: ExpertsWork) -> list[float]:
-        modules = (work.source.spec.modules(projection, range(1))[0] for projection in ("up", "down"))
+    def _check_with_kernel(
+        self, work: ExpertsWork, expert_range: range, experts: ExpertWeights[Matrices], outcome: Outcome | None
+    ) -> Outcome | None:
+        """Run the kernel check on the very tensors that will be written, and add its result to the outcome."""
+        if self.kernel_check is None or not work.needs_kernel:
+            return outcome
+        kernel, error = self.kernel_check.check(experts, work.module, expert_range.start) or (None, None)
+        return replace(outcome or Outcome(), kernel=kernel, kernel_error=error)
+
+    def _experts_input_amax(
+        self, work: ExpertsWork, source: ExpertWeights[Matrices], values: ExpertWeights[Tensor]
+    ) -> tuple[list[float], str]:
+        """Return the largest inputs of gate and up and of down, and where those two figures come from."""
+        measured = self._measured_input_amax(work.spec)
+        if measured:
+            return measured, MEASURED
+        source_format = work.source.format
+        scales = [scale for scale in (source.input_scale, source.down_input_scale) if scale is not None]
+        if source_format and len(scales) == 2 and work.source.has_input_scales:
+            return [float(scale.max()) * source_format.coding.largest for scale in scales], INHERITED
+        bound = input_bound(self.plan.model, work.layer, work.spec)
+        return [bound.amax, down_input_bound(values, bound)], ESTIMATED
+
+    def _measured_input_amax(self, mlp: MlpSpec) -> list[float]:
+        modules = [input_amax_key(mlp, projection) for projection in ("up", "down")]
         return [self.input_amax[module] for module in modules if module in self.input_amax]
 
+    def _linears_input_scale(self, work: LinearsWork, fmt: Format, source_scales: list[Tensor]) -> Tensor:
+        """Return the one input scale of linears that an engine fuses. It is measured, or else the source's largest."""
+        if work.module in self.input_amax:
+            return torch.tensor([estimated_scale(self.input_amax[work.module], fmt)])
+        source_format = work.sources[0].format
+        if source_format is None or len(source_scales) < len(work.sources):
+            raise MoeconvError(
+                f"{work.module} needs an input scale, but the text never reached it, and the source has none. "
+                "Give it a format that needs no input scales."
+            )
+        for weight, scale in zip(work.sources, source_scales, strict=True):
+            if not ((scale > 0) & scale.isfinite()).all():
+                raise Malformed(
+                    "input-scale-invalid",
+                    weight.module,
+                    f"The input scale of {weight.module} is zero, negative or not finite. Pass --calibration.",
+                )
+        return torch.stack(source_scales).amax(0) * (source_format.coding.largest / fmt.coding.largest)
 
-def describing(work: ExpertsWork, chosen: range) -> Describe:
+
+def input_amax_key(mlp: MlpSpec, projection: str) -> str:
+    """Name the module under which the largest input of a layer's experts is kept. The first expert stands for all."""
+    return mlp.modules(projection, range(1))[0]
+
+
+def _describe_linear(name: str, index: int) -> str:
+    return name
+
+
+def _expert_describer(mlp: MlpSpec, expert_range: range) -> Describe:
     def describe(projection: str, index: int) -> str:
-        name = work.source.spec.weights(projection, chosen[index : index + 1])[0]
-        return f"{name} (expert {chosen[index]}, {projection})" if work.source.spec.stacked else name
+        name = mlp.weights(projection, expert_range[index : index + 1])[0]
+        return f"{name} (expert {expert_range[index]}, {projection})" if mlp.stacked else name
 
     return describe
 
 
-def _require_usable(input_scales: list[Tensor], work: LinearsWork) -> None:
-    for weight, scale in zip(work.sources, input_scales, strict=False):
-        if not ((scale > 0) & scale.isfinite()).all():
-            raise Malformed(
-                "input-scale-invalid",
-                weight.module,
-                f"The input scale of {weight.module} is zero, negative or not finite. Pass --calibration.",
-            )
+def _squared_norms(
+    deviations: Mapping[str, Deviation], sources: Mapping[str, Matrices], results: Mapping[str, Matrices]
+) -> dict[str, list[SquaredNorms]]:
+    norms = {}
+    for name, deviation in deviations.items():
+        squared_error = deviation.squared_error
+        # Codes that were kept have no error, whatever a fused multiply-add makes of their scales.
+        if _codes_were_kept(sources[name], results[name]):
+            squared_error = torch.zeros_like(squared_error)
+        pairs = zip(squared_error.tolist(), deviation.squared_source.tolist(), strict=True)
+        norms[name] = [SquaredNorms(error, source) for error, source in pairs]
+    return norms
 
 
-def _largest(fmt: Format | None) -> float:
-    assert fmt is not None
-    return fmt.coding.largest
+def _codes_were_kept(source: Matrices, result: Matrices) -> bool:
+    return isinstance(source, QuantizedTensor) and isinstance(result, QuantizedTensor) and source.codes is result.codes
 
 
-def _decoded(stack: Matrices, name: str) -> Tensor:
+def _without_input_scales(experts: ExpertWeights[Matrices]) -> ExpertWeights[Matrices]:
+    """The source's input scales do not go with new codes. The layer's own are written after its last group."""
+    return replace(experts, input_scale=None, down_input_scale=None)
+
+
+def _require_finite_chunk(chunk: memoryview, tensor: TensorInfo) -> memoryview:
+    if not is_finite(chunk, tensor.dtype):
+        message = f"{tensor.name} holds a NaN or infinite weight. The source is damaged: download or export it again."
+        raise Malformed("not-finite", tensor.name, message)
+    return chunk
+
+
+def _decode_to_bf16(stack: Matrices, name: str) -> Tensor:
     if not isinstance(stack, QuantizedTensor):
         return stack
     values = stack.decode(torch.bfloat16)
-    if not torch.stack(values.aminmax()).isfinite().all():
+    if not torch.stack(values.aminmax()).isfinite().all():  # far quicker than testing every value
         require_finite(values, name)
     return values

@@ -3,7 +3,7 @@ import torch
 
 import moeconv
 from moeconv import MoeconvError
-from moeconv.conversion.calibration import fitting, hessians
+from moeconv.conversion.calibration import hessians, roundings
 from moeconv.conversion.calibration.calibrator import Calibrator
 from moeconv.models.reference.moe import expert_outputs
 from moeconv.models.rescaling import rescaled
@@ -16,7 +16,8 @@ SMALL = {"samples": 8, "sequence_length": 32, "generated_samples": 0, "device": 
 
 
 def faults(folder, source):
-    return {each.code for each in moeconv.verify(folder, source=source).findings if each.severity == "fault"}
+    findings = moeconv.verify(folder, source=source).findings
+    return {finding.code for finding in findings if finding.severity == "fault"}
 
 
 def test_each_rounding_beats_the_one_before_on_unseen_text(family, texts, tmp_path):
@@ -26,7 +27,8 @@ def test_each_rounding_beats_the_one_before_on_unseen_text(family, texts, tmp_pa
             tensors[name][::16] *= 6
 
     uneven = edited(family("granitemoe")[0], tmp_path / "uneven", make_some_inputs_large)
-    source, results = with_tokenizer(uneven, tmp_path / "source"), {}
+    source = with_tokenizer(uneven, tmp_path / "source")
+    results = {}
     for rounding in ("search", "weighted", None):
         options = SMALL | {"samples": 150, "rounding": rounding}
         report = moeconv.quantize(source, tmp_path / str(rounding), format="nvfp4", calibration=texts[0], **options)
@@ -68,9 +70,10 @@ def test_other_families(speaking, texts, name, fmt, tmp_path):
     assert faults(tmp_path, speaking(name)) <= {"processor-missing"}
 
 
-@pytest.mark.parametrize("activation", [SWIGLU, RELU2], ids=lambda each: each.kind)
+@pytest.mark.parametrize("activation", [SWIGLU, RELU2], ids=lambda activation: activation.kind)
 def test_rescaling_keeps_the_function(activation):
-    experts, tokens = make_experts(None, activation=activation), gaussian(4, 8, 256, scale=1)
+    experts = make_experts(None, activation=activation)
+    tokens = gaussian(4, 8, 256, scale=1)
     changed = rescaled(experts, torch.randint(-24, 25, (4, 128), generator=torch.Generator().manual_seed(0)))
     assert relative_error(changed.down, experts.down) > 0.3
     assert relative_error(expert_outputs(changed, tokens), expert_outputs(experts, tokens)) < 1e-5
@@ -93,7 +96,7 @@ def test_a_model_that_is_calibrated_twice_agrees_with_both_of_its_sources(speaki
 def test_an_expert_that_saw_no_tokens(family, texts, tmp_path):
     name = "model.layers.1.mlp.gate.e_score_correction_bias"
     source = with_tokenizer(
-        edited(family("kimi_k2")[0], tmp_path / "a", lambda all: all[name][3].fill_(-9)), tmp_path / "b"
+        edited(family("kimi_k2")[0], tmp_path / "a", lambda tensors: tensors[name][3].fill_(-9)), tmp_path / "b"
     )
     report = moeconv.quantize(source, tmp_path / "out", format="nvfp4", calibration=texts[0], **SMALL)
     assert report.calibration.expert_tokens["model.layers.1.mlp.experts"][3] == 0
@@ -112,13 +115,12 @@ def test_static_fp8_has_measured_scales_with_headroom(speaking, family, texts, t
     report = moeconv.quantize(
         speaking("nemotron_h"), tmp_path, recipe="nemotron-fp8", calibration=texts[0], **SMALL | {"samples": 200}
     )
-    assert (report.format, report.input_scales, declaration(tmp_path)["quant_algo"]) == (
-        "fp8-static",
-        "measured",
-        "FP8",
-    )
+    assert report.format == "fp8-static"
+    assert report.input_scales == "measured"
+    assert declaration(tmp_path)["quant_algo"] == "FP8"
     assert "trtllm" in report.serve and read_json(tmp_path, "hf_quant_config.json")["producer"] == {"name": "modelopt"}
-    model, peaks = family("nemotron_h")[1], []
+    model = family("nemotron_h")[1]
+    peaks = []
     hook = model.model.layers[1].mixer.register_forward_pre_hook(lambda _, inputs: peaks.append(inputs[0].abs().max()))
     with torch.no_grad():
         model(torch.randint(6, 64, (16, 32), generator=torch.Generator().manual_seed(0)))
@@ -132,43 +134,47 @@ def test_static_fp8_has_measured_scales_with_headroom(speaking, family, texts, t
 
 
 def test_target_bits_keeps_the_most_sensitive_layer_wider(family, texts, tmp_path):
-    def amplify(tensors):
+    def quieten_the_first_layer(tensors):
         for name in (name for name in tensors if "layers.0.mlp.experts" in name and "down" in name):
             tensors[name] *= 0.01
 
-    source = with_tokenizer(edited(family("qwen3_moe")[0], tmp_path / "a", amplify), tmp_path / "b")
-    given = {"calibration": texts[0], "rounding": "search", **SMALL}
-    report = moeconv.quantize(source, tmp_path / "out", format="nvfp4", target_bits=6.5, **given)
+    source = with_tokenizer(edited(family("qwen3_moe")[0], tmp_path / "a", quieten_the_first_layer), tmp_path / "b")
+    options = {"calibration": texts[0], "rounding": "search", **SMALL}
+    report = moeconv.quantize(source, tmp_path / "out", format="nvfp4", target_bits=6.5, **options)
     assert [layer.format for layer in report.layers] == ["nvfp4", "fp8-static"]
     parts = [part for part in moeconv.inspect(tmp_path / "out").parts if part.weights == "routed experts"]
     assert 6 < 8 * sum(part.bytes for part in parts) / sum(part.parameters for part in parts) <= 6.5
-    moeconv.quantize(source, tmp_path / "again", recipe=tmp_path / "out" / "moeconv-recipe.toml", **given)
+    moeconv.quantize(source, tmp_path / "again", recipe=tmp_path / "out" / "moeconv-recipe.toml", **options)
     assert_same_tensors(load(tmp_path / "again"), load(tmp_path / "out"))
 
 
 def test_a_calibrated_run_resumes_by_layer(speaking, texts, tmp_path, monkeypatch):
-    given = {"format": "nvfp4", "calibration": texts[0], **SMALL, "generated_samples": 1, "sequence_length": 8}
-    clean, fitted, sound = moeconv.quantize(speaking("qwen3_moe"), tmp_path / "clean", **given), [], Calibrator._experts
+    options = {"format": "nvfp4", "calibration": texts[0], **SMALL, "generated_samples": 1, "sequence_length": 8}
+    clean = moeconv.quantize(speaking("qwen3_moe"), tmp_path / "clean", **options)
+    fitted = []
+    run_experts = Calibrator._run_experts
 
-    def experts(self, routed):
+    def interrupt_once(self, routed):
         fitted.append(routed.layer.index)
         if fitted == [0, 1]:
             raise KeyboardInterrupt
-        return sound(self, routed)
+        return run_experts(self, routed)
 
-    monkeypatch.setattr(Calibrator, "_experts", experts)
+    monkeypatch.setattr(Calibrator, "_run_experts", interrupt_once)
     with pytest.raises(KeyboardInterrupt):
-        moeconv.quantize(speaking("qwen3_moe"), tmp_path / "out", **given)
-    resumed = moeconv.quantize(speaking("qwen3_moe"), tmp_path / "out", **given)
+        moeconv.quantize(speaking("qwen3_moe"), tmp_path / "out", **options)
+    resumed = moeconv.quantize(speaking("qwen3_moe"), tmp_path / "out", **options)
     assert fitted == [0, 1, 1] and (resumed.layers, resumed.calibration) == (clean.layers, clean.calibration)
     assert_same_tensors(load(tmp_path / "out"), load(tmp_path / "clean"))
 
 
-def test_the_gate_holds_fitted_weights_too(speaking, texts, tmp_path, monkeypatch):
-    sound = fitting.round_with_hessian
-    monkeypatch.setattr(
-        fitting, "round_with_moments", lambda weights, *rest, **named: sound(weights.roll(1, 1), *rest, **named)
-    )
+def test_the_weight_check_holds_fitted_weights_too(speaking, texts, tmp_path, monkeypatch):
+    round_with_hessian = roundings.round_with_hessian
+
+    def round_other_rows(weights, *rest, **named):
+        return round_with_hessian(weights.roll(1, 1), *rest, **named)
+
+    monkeypatch.setattr(roundings, "round_with_hessian", round_other_rows)
     with pytest.raises(moeconv.GateError, match="fitted too far from its source"):
         moeconv.quantize(speaking("qwen3_moe"), tmp_path / "out", format="nvfp4", calibration=texts[0], **SMALL)
     assert not (tmp_path / "out").exists()
@@ -184,10 +190,10 @@ def test_the_gate_holds_fitted_weights_too(speaking, texts, tmp_path, monkeypatc
     ],
 )
 def test_refusals(speaking, texts, options, message, tmp_path):
+    if "calibration" in options:
+        options = options | {"calibration": texts[0]}
     with pytest.raises(MoeconvError, match=message):
-        moeconv.quantize(
-            speaking("qwen3_moe"), tmp_path, **options | ({"calibration": texts[0]} if "calibration" in options else {})
-        )
+        moeconv.quantize(speaking("qwen3_moe"), tmp_path, **options)
 
 
 @pytest.mark.parametrize(
@@ -196,7 +202,9 @@ def test_refusals(speaking, texts, options, message, tmp_path):
 )
 def test_a_source_that_does_not_run(family, texts, value, message, tmp_path):
     broken = edited(
-        family("olmoe")[0], tmp_path / "in", lambda all: all["model.layers.0.self_attn.q_proj.weight"].fill_(value)
+        family("olmoe")[0],
+        tmp_path / "in",
+        lambda tensors: tensors["model.layers.0.self_attn.q_proj.weight"].fill_(value),
     )
     with pytest.raises(MoeconvError, match=message):
         moeconv.quantize(

@@ -1,4 +1,4 @@
-"""Kills a conversion at each of the given writes, syncs and renames, in a fork, and then runs it again."""
+"""Kills a conversion at chosen writes, syncs and renames, in a fork, and then runs it again."""
 
 import errno
 import json
@@ -21,18 +21,18 @@ def convert(source, output):
 
 
 def with_fault(point, fault, *arguments):
-    """Returns how many calls were made. `fault` is kill, or the errno to raise."""
+    """Convert with a fault at call number `point`, and return the number of calls. `fault` is kill, or an errno."""
     calls = count(1)
 
-    def faulty(sound):
-        def call(*given, **options):
+    def faulty(real_call):
+        def call(*positional, **options):
             if next(calls) == point:
                 if fault != "kill":
                     raise OSError(getattr(errno, fault), fault)
-                if sound is pwrite:  # a torn write
-                    sound(given[0], given[1][: len(given[1]) // 2], given[2])
+                if real_call is pwrite:  # a torn write
+                    real_call(positional[0], positional[1][: len(positional[1]) // 2], positional[2])
                 os.kill(os.getpid(), signal.SIGKILL)
-            return sound(*given, **options)
+            return real_call(*positional, **options)
 
         return call
 
@@ -48,7 +48,8 @@ def with_fault(point, fault, *arguments):
 
 def in_fork(work):
     read, write = os.pipe()
-    if not (child := os.fork()):
+    child = os.fork()
+    if child == 0:
         os.write(write, str(work()).encode())
         os._exit(0)
     os.close(write)
@@ -58,7 +59,7 @@ def in_fork(work):
 
 
 def contents(folder):
-    return {path.name: path.is_file() and path.read_bytes() for path in folder.iterdir()}
+    return {path.name: path.read_bytes() if path.is_file() else None for path in folder.iterdir()}
 
 
 def main(source, output, shares):
@@ -73,9 +74,7 @@ def main(source, output, shares):
         # The last calls publish, and are tried one by one.
         point = total + share if share < 0 else int(share * total) + 1
         in_fork(lambda fault=fault, point=point: with_fault(point, fault, source, output))
-        visible = (
-            {name: data for name, data in contents(output).items() if data is not False} if output.exists() else {}
-        )
+        visible = {path.name: path.read_bytes() for path in output.glob("*") if path.is_file()}
         assert not list(output.rglob("config.json")) or visible == clean, (fault, point, "looks finished")
         convert(source, output)
         assert contents(output) == clean, (fault, point, "differs")

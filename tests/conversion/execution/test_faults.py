@@ -11,49 +11,46 @@ import torch
 import moeconv
 from moeconv import MoeconvError
 from moeconv.conversion.execution.worker import Worker
-from moeconv.storage import hub as hub_module
 from moeconv.storage import journal
+from moeconv.storage.hub import locate
+from moeconv.storage.hub_files import HubFiles
 from tests.support.checkpoints import EXPERT, assert_same_tensors, edited, load, make_qwen, read_json
+from tests.support.interruptions import ONE_THREAD, Notices
 from tests.support.ranks import two_ranks
 
-OPTIONS = {"format": "mxfp8", "device": "cpu", "max_memory": "500.7MB"}  # one thread, one expert at a time
 FLAGS = ["--format", "nvfp4", "--device", "cpu", "--max-shard-size", "1MB"]
 
 
-class Notices(moeconv.Progress):
-    def __init__(self):
-        self.text = ""
+class ItemLog:
+    """The work items that have run. With `stop_after` set, the run is interrupted there, as Ctrl-C does."""
 
-    def notice(self, message):
-        self.text += message
+    def __init__(self):
+        self.count = 0
+        self.stop_after = None
+
+    def interrupt(self, source, output):
+        """Leave a conversion with exactly 20 items done, and count from zero again."""
+        self.stop_after = self.count + 20
+        with pytest.raises(KeyboardInterrupt):
+            moeconv.quantize(source, output, **ONE_THREAD)
+        self.stop_after = None
+        self.count = 0
+        assert not (output / "config.json").exists()
 
 
 @pytest.fixture
-def steps(monkeypatch):
-    """The steps taken so far. Setting `stop_after` interrupts the run there, as Ctrl-C does."""
+def items(monkeypatch):
+    log = ItemLog()
+    run = Worker.run
 
-    class Steps(list):
-        stop_after = None
-
-    taken, sound = Steps(), Worker.do
-
-    def do(self, work, chosen):
-        if len(taken) == taken.stop_after:
+    def counting_run(self, item):
+        if log.count == log.stop_after:
             raise KeyboardInterrupt
-        taken.append(work)
-        return sound(self, work, chosen)
+        log.count += 1
+        return run(self, item)
 
-    monkeypatch.setattr(Worker, "do", do)
-    return taken
-
-
-def interrupt(steps, source, output, after=20, **options):
-    steps.stop_after = len(steps) + after
-    with pytest.raises(KeyboardInterrupt):
-        moeconv.quantize(source, output, **OPTIONS | options)
-    steps.stop_after = None
-    steps.clear()
-    assert not (output / "config.json").exists()
+    monkeypatch.setattr(Worker, "run", counting_run)
+    return log
 
 
 def test_kills_and_write_errors_at_seeded_points(qwen, tmp_path):
@@ -71,38 +68,43 @@ def test_kills_and_write_errors_at_seeded_points(qwen, tmp_path):
     assert subprocess.check_output(command, text=True).strip() == str(len(faults))
 
 
-def test_finished_work_is_kept_unless_its_checksum_fails(qwen, converted, steps, tmp_path):
-    moeconv.quantize(qwen, tmp_path / "clean", **OPTIONS)
-    total = len(steps)
-    interrupt(steps, qwen, tmp_path / "out")
-    written = next(iter(journal.read_journals(tmp_path / "out" / ".moeconv-partial")[1].values())).written[0].span
-    with (tmp_path / "out" / ".moeconv-partial" / written.file).open("r+b") as file:
+def test_finished_work_is_kept_unless_its_checksum_fails(qwen, items, tmp_path):
+    moeconv.quantize(qwen, tmp_path / "clean", **ONE_THREAD)
+    total = items.count
+    items.interrupt(qwen, tmp_path / "out")
+    staging = tmp_path / "out" / ".moeconv-partial"
+    _, entries = journal.read_journals(staging)
+    written = next(iter(entries.values())).written[0].span
+    with (staging / written.file).open("r+b") as file:
         file.seek(written.offset)
         file.write(b"rot")
-    moeconv.quantize(qwen, tmp_path / "out", **OPTIONS, progress=(notices := Notices()))
-    assert len(steps) == total - 20 + 1 and "1 steps failed their checksum" in notices.text
+    notices = Notices()
+    moeconv.quantize(qwen, tmp_path / "out", **ONE_THREAD, progress=notices)
+    assert items.count == total - 20 + 1 and "1 of the finished parts failed their checksum" in notices.text
     assert_same_tensors(load(tmp_path / "out"), load(tmp_path / "clean"))
 
 
-def test_the_same_command_on_a_finished_folder_does_nothing(qwen, steps, tmp_path):
-    first = moeconv.quantize(qwen, tmp_path, **OPTIONS)
-    steps.clear()
-    assert moeconv.quantize(qwen, tmp_path, **OPTIONS) == first and not steps
+def test_the_same_command_on_a_finished_folder_does_nothing(qwen, items, tmp_path):
+    first = moeconv.quantize(qwen, tmp_path, **ONE_THREAD)
+    items.count = 0
+    assert moeconv.quantize(qwen, tmp_path, **ONE_THREAD) == first and items.count == 0
     os.truncate(tmp_path / "model.safetensors", 100)
     with pytest.raises(MoeconvError, match="--overwrite"):
-        moeconv.quantize(qwen, tmp_path, **OPTIONS)
+        moeconv.quantize(qwen, tmp_path, **ONE_THREAD)
 
 
 @pytest.mark.parametrize("changed", ["source", "recipe", "version"])
-def test_a_change_is_named_and_nothing_is_lost(qwen, steps, changed, tmp_path, monkeypatch):
-    source, output, options = shutil.copytree(qwen, tmp_path / "in"), tmp_path / "out", dict(OPTIONS)
-    interrupt(steps, source, output)
+def test_a_change_is_named_and_nothing_is_lost(qwen, items, changed, tmp_path, monkeypatch):
+    source = shutil.copytree(qwen, tmp_path / "in")
+    output = tmp_path / "out"
+    options = dict(ONE_THREAD)
+    items.interrupt(source, output)
     if changed == "source":
         os.utime(next(source.glob("*.safetensors")))
     elif changed == "recipe":
         options["format"] = "mxfp4"
     else:
-        monkeypatch.setattr("moeconv.conversion.execution.job.__version__", "99")
+        monkeypatch.setattr("moeconv.conversion.execution.identity.__version__", "99")
     with pytest.raises(MoeconvError, match=f"the {changed} changed since it began"):
         moeconv.quantize(source, output, **options)
     assert len(journal.read_journals(output / ".moeconv-partial")[1]) == 20
@@ -116,7 +118,7 @@ def test_a_second_run_on_one_folder_is_kept_out(qwen, converted, tmp_path):
             with pytest.raises(MoeconvError, match="Another moeconv is writing"):
                 moeconv.quantize(qwen, tmp_path, format="nvfp4", overwrite=True)
 
-    moeconv.quantize(qwen, tmp_path, **OPTIONS, progress=Intruder())
+    moeconv.quantize(qwen, tmp_path, **ONE_THREAD, progress=Intruder())
     assert_same_tensors(load(tmp_path), load(converted("mxfp8")))
 
 
@@ -124,20 +126,30 @@ def test_data_is_synced_before_the_journal_or_the_config_speaks_of_it(qwen, tmp_
     events = []
 
     def watch(name, describe):
-        sound = getattr(os, name)
-        monkeypatch.setattr(os, name, lambda *given: (sound(*given), events.append((name, describe(given))))[0])
+        real_call = getattr(os, name)
+
+        def logged_call(*arguments):
+            result = real_call(*arguments)
+            events.append((name, describe(arguments)))
+            return result
+
+        monkeypatch.setattr(os, name, logged_call)
 
     for name in ("pwrite", "fsync"):
-        watch(name, lambda given: os.readlink(f"/proc/self/fd/{given[0]}").rpartition("/")[2])  # noqa: PTH115
-    watch("rename", lambda given: os.fspath(given[1]).rpartition("/")[2])
+        watch(name, lambda arguments: os.readlink(f"/proc/self/fd/{arguments[0]}").rpartition("/")[2])  # noqa: PTH115
+    watch("rename", lambda arguments: os.fspath(arguments[1]).rpartition("/")[2])
     monkeypatch.setattr(journal, "_SECONDS_BETWEEN_FLUSHES", 1e6)
-    moeconv.quantize(qwen, tmp_path, **OPTIONS | {"format": "nvfp4"})
-    dirty, commitments = False, []
+    moeconv.quantize(qwen, tmp_path, **ONE_THREAD | {"format": "nvfp4"})
+    has_unsynced_data = False
+    unsynced_at_commits = []
     for event in events:
-        dirty = event[0] == "pwrite" or (dirty and event != ("fsync", "model.safetensors"))
-        if event in (("fsync", ".journal-0"), ("rename", "config.json")):
-            commitments.append(dirty)
-    assert commitments == [False] * 3
+        if event[0] == "pwrite":
+            has_unsynced_data = True
+        elif event == ("fsync", "model.safetensors"):
+            has_unsynced_data = False
+        elif event in (("fsync", ".journal-0"), ("rename", "config.json")):
+            unsynced_at_commits.append(has_unsynced_data)
+    assert unsynced_at_commits == [False, False, False]
 
 
 def test_too_little_memory_is_refused(qwen, tmp_path):
@@ -147,6 +159,7 @@ def test_too_little_memory_is_refused(qwen, tmp_path):
 
 @pytest.fixture
 def many_shards(hub, tmp_path):
+    """Hosts a model of many shards as owner/big. Calling this lists the shards that are in the Hub's cache."""
     source = make_qwen(tmp_path / "one", layers=6)
     moeconv.quantize(source, tmp_path / "fp8", format="fp8-block", max_shard_size="300kB")
     moeconv.dequantize(tmp_path / "fp8", tmp_path / "source", max_shard_size="500kB")
@@ -160,28 +173,35 @@ def many_shards(hub, tmp_path):
 
 
 def test_shards_are_dropped_as_they_are_done(hub, many_shards, tmp_path, monkeypatch):
-    held, sound = [], hub_module.HubFiles.fetch
-    monkeypatch.setattr(
-        hub_module.HubFiles, "fetch", lambda *given: (sound(*given), held.append(len(many_shards())))[0]
-    )
-    moeconv.quantize("owner/big", tmp_path / "out", **OPTIONS | {"format": "nvfp4"}, keep_source=False)
-    assert len(list((tmp_path / "source").glob("*.safetensors"))) > 15 > 6 >= max(held) and not many_shards()
+    held = []
+    fetch = HubFiles.fetch
+
+    def counting_fetch(self, names):
+        fetch(self, names)
+        held.append(len(many_shards()))
+
+    monkeypatch.setattr(HubFiles, "fetch", counting_fetch)
+    moeconv.quantize("owner/big", tmp_path / "out", **ONE_THREAD | {"format": "nvfp4"}, keep_source=False)
+    assert len(list((tmp_path / "source").glob("*.safetensors"))) > 15
+    assert max(held) <= 6
+    assert not many_shards()
     assert_same_tensors(load(tmp_path / "out"), load(tmp_path / "clean"))
 
 
 def test_a_dropped_download_resumes_and_a_cached_shard_stays(hub, many_shards, tmp_path, monkeypatch):
-    files, sound = hub_module.locate("owner/big"), hub_module.HubFiles.fetch
+    files = locate("owner/big")
+    fetch = HubFiles.fetch
     shards = [name for name in files.sizes if name.endswith(".safetensors")]
     files.fetch(shards[-1:])
 
-    def fetch(self, names):
+    def failing_fetch(self, names):
         if names == [shards[8]]:
             hub.faults += [("resolve", "drop", 0), ("resolve", 400, 0)]
-        sound(self, names)
+        fetch(self, names)
 
-    options = OPTIONS | {"format": "nvfp4", "keep_source": False}
+    options = ONE_THREAD | {"format": "nvfp4", "keep_source": False}
     with monkeypatch.context() as patch, pytest.raises(MoeconvError, match="could not be reached"):
-        patch.setattr(hub_module.HubFiles, "fetch", fetch)
+        patch.setattr(HubFiles, "fetch", failing_fetch)
         moeconv.quantize("owner/big", tmp_path / "out", **options)
     hub.sent.clear()
     moeconv.quantize("owner/big", tmp_path / "out", **options)
@@ -194,8 +214,9 @@ def test_two_ranks_write_a_single_runs_bytes(qwen, converted, tmp_path):
     ((text, status),) = two_ranks(qwen, tmp_path, "torchrun", *FLAGS)
     assert status == 0 and text.count("Wrote") == 1, text
     single = converted("nvfp4", max_shard_size="1MB")
-    for path in single.glob("[!m]*"), single.glob("model*"):
-        assert all((tmp_path / each.name).read_bytes() == each.read_bytes() for each in path)
+    for path in single.iterdir():
+        if not path.name.startswith("moeconv-"):
+            assert (tmp_path / path.name).read_bytes() == path.read_bytes()
     assert read_json(tmp_path, "moeconv-report.json")["layers"] == read_json(single, "moeconv-report.json")["layers"]
 
 

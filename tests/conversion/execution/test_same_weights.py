@@ -13,8 +13,8 @@ import moeconv
 from moeconv import MoeconvError
 from moeconv.storage.checksums import file_checksums, matches_checksum
 from moeconv.storage.header import TensorInfo
-from moeconv.storage.shards import plan_shards
-from moeconv.storage.transfer import Span, Written, checksum_of
+from moeconv.storage.shards import SameShard, plan_shards
+from moeconv.storage.spans import Span, Written, checksum_of
 from tests.support.checkpoints import assert_same_tensors, load, make_qwen
 from tests.support.interruptions import ONE_THREAD, After, Notices, leave_unfinished
 
@@ -68,16 +68,16 @@ def test_a_damaged_output_is_not_done_already(source, name, tmp_path):
 @given(
     data=st.binary(min_size=1, max_size=64),
     spans=st.lists(st.tuples(st.integers(0, 63), st.integers(1, 20))),
-    at=st.integers(0),
+    position=st.integers(0),
 )
-def test_a_checksum_covers_every_byte_whichever_parts_were_recorded(tmp_path_factory, data, spans, at):
+def test_a_checksum_covers_every_byte_whichever_parts_were_recorded(tmp_path_factory, data, spans, position):
     folder = tmp_path_factory.getbasetemp()
     (folder / "parts").write_bytes(data)
     inside = [Span("parts", offset, length) for offset, length in spans if offset + length <= len(data)]
     checksum = file_checksums(folder, ["parts"], [Written(span, checksum_of(folder, span)) for span in inside])["parts"]
     assert matches_checksum(folder, "parts", checksum)
     changed = bytearray(data)
-    changed[at % len(data)] ^= 1
+    changed[position % len(data)] ^= 1
     (folder / "parts").write_bytes(changed)
     assert not matches_checksum(folder, "parts", checksum)
 
@@ -99,7 +99,8 @@ def test_an_unrelated_file_does_not_block_a_resume(source, converted, tmp_path):
     leave_unfinished(source, tmp_path / "out")
     for name in ("slurm-123.out", "README.md"):
         (source / name).write_text("added meanwhile")
-    moeconv.quantize(source, tmp_path / "out", **ONE_THREAD, progress=(notices := Notices()))
+    notices = Notices()
+    moeconv.quantize(source, tmp_path / "out", **ONE_THREAD, progress=notices)
     assert "Resuming" in notices.text and (tmp_path / "out" / "README.md").exists()
     assert_same_tensors(load(tmp_path / "out"), load(converted("mxfp8")))
 
@@ -116,7 +117,7 @@ def test_a_changed_digit_in_the_journal_is_not_believed(qwen, converted, tmp_pat
 
 def test_no_header_passes_the_limit_of_safetensors(tmp_path):
     tensors = [TensorInfo(f"{index}{'é' * 100_000}", "U8", (1,)) for index in range(200)]
-    plan = plan_shards([[tensors]], None)
+    plan = plan_shards([SameShard([tensor]) for tensor in tensors], None)
     names = []
     for shard in plan.shards:
         (tmp_path / shard.name).write_bytes(shard.header.ljust(shard.nbytes, b"\0"))
@@ -130,10 +131,11 @@ def test_overwrite_keeps_a_users_file_inside_a_copied_folder(source, tmp_path):
     (source / "additional_chat_templates" / "tools.jinja").write_text("template")
     moeconv.quantize(source, tmp_path / "out", **ONE_THREAD)
     moeconv.quantize(source, tmp_path / "out", **ONE_THREAD, overwrite=True)
-    (mine := tmp_path / "out" / "additional_chat_templates" / "mine.jinja").write_text("my work")
+    users_file = tmp_path / "out" / "additional_chat_templates" / "mine.jinja"
+    users_file.write_text("my work")
     with pytest.raises(MoeconvError, match=r"holds something else: additional_chat_templates/mine.jinja"):
         moeconv.quantize(source, tmp_path / "out", **ONE_THREAD, overwrite=True)
-    assert mine.read_text() == "my work"
+    assert users_file.read_text() == "my work"
 
 
 def test_overwrite_leaves_a_source_that_links_into_the_output(converted, tmp_path):
