@@ -10,7 +10,7 @@ import moeconv
 from tests.support.checkpoints import make_qwen
 from tests.support.families import make_family
 from tests.support.hub import WRITER, Hub
-from tests.support.simulated_kernels import simulated_flashinfer
+from tests.support.simulated_kernels import simulated_modules
 from tests.support.text import babble, with_tokenizer
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
@@ -57,9 +57,11 @@ def converted(tmp_path_factory, qwen, family):
 @pytest.fixture
 def simulated(monkeypatch):
     """Makes the flat FlashInfer functions run on the CPU, and returns their module."""
-    monkeypatch.setitem(sys.modules, "flashinfer", flashinfer := simulated_flashinfer())
-    monkeypatch.setattr("moeconv.verification.checks.kernel_check.unavailable", lambda kernel, device: None)
-    return flashinfer.fused_moe
+    modules = simulated_modules()
+    for name, module in modules.items():
+        monkeypatch.setitem(sys.modules, name, module)
+    monkeypatch.setattr("moeconv.kernels.flashinfer.library.FlashInferCaller.unavailable", lambda *_: None)
+    return modules["flashinfer"].fused_moe
 
 
 @pytest.fixture

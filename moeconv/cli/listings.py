@@ -1,9 +1,31 @@
+"""The commands `recipes` and `kernels`, which list what moeconv has."""
+
+from __future__ import annotations
+
 from collections import defaultdict
+from dataclasses import asdict
+from typing import TYPE_CHECKING
 
 import click
 
 from moeconv.cli import options
 from moeconv.cli.terminal import say, say_json, say_table
+
+if TYPE_CHECKING:
+    from moeconv.kernels.listing import ListedKernel
+
+_KERNEL_COLUMNS = [
+    "Id",
+    "Name",
+    "Weights x inputs",
+    "SM",
+    "Clamp",
+    "Bias",
+    "Relu2",
+    "Pads H, I to",
+    "Runs here",
+    "Tested",
+]
 
 
 @click.command()
@@ -13,7 +35,7 @@ def recipes(as_json: bool) -> None:
     from moeconv.conversion.recipe import presets
 
     if as_json:
-        say_json({name: {"description": each.description, **each.settings()} for name, each in presets().items()})
+        say_json({name: {"description": recipe.description, **recipe.settings()} for name, recipe in presets().items()})
     else:
         say_table((name, recipe.description) for name, recipe in presets().items())
 
@@ -22,25 +44,44 @@ def recipes(as_json: bool) -> None:
 @options.device
 @options.as_json
 def kernels(device: str | None, as_json: bool) -> None:
-    """Show FlashInfer's kernels, their limits, and which can run here."""
-    from moeconv.kernels.listing import kernel_matrix
+    """Show the fused kernels, their limits, and which can run here."""
+    from moeconv.kernels.listing import list_kernels
 
-    rows = kernel_matrix(device)
+    listed = list_kernels(device)
     if as_json:
-        return say_json(rows)
-    table = [
-        ("Id", "Back end", "Weights x inputs", "SM", "Clamp", "Bias", "Relu2", "Pads H, I to", "Runs here", "Tested")
+        say_json([asdict(kernel) for kernel in listed])
+    else:
+        say_table([_KERNEL_COLUMNS, *map(_kernel_row, listed)])
+        _say_why_unavailable(listed)
+
+
+def _kernel_row(kernel: ListedKernel) -> list[str]:
+    return [
+        kernel.id,
+        kernel.name,
+        f"{kernel.weights} x {kernel.inputs}",
+        " ".join(map(str, kernel.archs)),
+        _yes_or_no("clamped-swiglu" in kernel.activations),
+        _yes_or_no(kernel.biases),
+        _yes_or_no("relu2" in kernel.activations),
+        f"{kernel.hidden_multiple}, {kernel.intermediate_multiple}",
+        _yes_or_no(kernel.unavailable is None),
+        kernel.tested,
     ]
-    reasons = defaultdict(list)
-    for row in rows:
-        able = ("clamped-swiglu" in row["activations"], row["biases"], "relu2" in row["activations"])
-        clamp, bias, relu2, here = ("yes" if each else "no" for each in (*able, not row["unavailable"]))
-        types, archs = f"{row['weights']} x {row['inputs']}", " ".join(map(str, row["archs"]))
-        multiples = f"{row['hidden_multiple']}, {row['intermediate_multiple']}"
-        table.append((row["id"], row["backend"], types, archs, clamp, bias, relu2, multiples, here, row["tested"]))
-        reasons[row["unavailable"]].append(row["id"])
-    say_table(table)
-    for reason, ids in reasons.items():
-        if reason:
-            say()
-            say(f"{'None can' if len(ids) == len(rows) else ', '.join(ids) + ' cannot'} run here: {reason}.")
+
+
+def _say_why_unavailable(listed: list[ListedKernel]) -> None:
+    names_by_reason = defaultdict(list)
+    for kernel in listed:
+        if kernel.unavailable:
+            names_by_reason[kernel.unavailable].append(kernel.name)
+    for reason, names in names_by_reason.items():
+        say()
+        if len(names) == len(listed):
+            say(f"None can run here: {reason}.")
+        else:
+            say(f"{', '.join(names)} cannot run here: {reason}.")
+
+
+def _yes_or_no(condition: bool) -> str:
+    return "yes" if condition else "no"

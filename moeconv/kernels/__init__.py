@@ -1,1 +1,1 @@
-"""FlashInfer's kernels: each one's layout, limits and call."""
+"""Fused GPU kernels: their layouts, their limits, how to call them, and checkpoints that are packed for them."""

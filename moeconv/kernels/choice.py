@@ -1,15 +1,22 @@
 """Finds the kernels that can take a layer."""
 
-from dataclasses import dataclass
+from __future__ import annotations
 
-import torch
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from moeconv import schema
 from moeconv.errors import MoeconvError
+from moeconv.kernels.archs import arch_of, parse_arch
 from moeconv.kernels.kernel import Kernel
-from moeconv.kernels.table import ARCHS, BACKENDS, KERNELS
+from moeconv.kernels.table import KERNELS, providers
 from moeconv.models.activation import Activation
 from moeconv.numerics.formats import Format
+
+if TYPE_CHECKING:
+    import torch
+
+_USUAL_ARCH = 90
 
 
 class KernelLimit(MoeconvError):
@@ -18,56 +25,76 @@ class KernelLimit(MoeconvError):
 
 @dataclass(frozen=True)
 class KernelChoice:
-    """What the user asked for. None leaves it open."""
+    """The kernel and the architecture that the user asked for. None leaves either open."""
 
-    kernel: str | None = None  # a back end, or one kernel's id
+    kernel: str | None = None  # a provider, or one kernel's id
     arch: int | None = None
 
     @classmethod
-    def parse(cls, kernel: str | None, arch: str | int | None) -> "KernelChoice":
-        name = kernel and schema.choose(kernel, [*BACKENDS, *KERNELS], "The kernel")
-        return cls(name, None if arch is None else parse_arch(arch))
-
-    def fitting(self, fmt: Format | None, activation: Activation, biases: bool) -> list[Kernel]:
-        """The preferred one first. Raises `KernelLimit` if there is none."""
-        takers = [each for each in KERNELS.values() if each.takes(fmt)]
-        here = [each for each in takers if self.arch in (None, *each.archs)]
-        asked = [each for each in here if self.kernel in (None, each.backend, each.id)]
-        if found := [each for each in asked if not each.limit(activation, biases)]:
-            return found
-        what = f"{fmt.name if fmt else 'bf16'} experts{f' on sm{self.arch}' if self.arch else ''}"
-        limits = "; ".join(str(each.limit(activation, biases)) for each in asked)
-        able = [each for each in takers if not each.limit(activation, biases)]
-        others = dict.fromkeys(f"--kernel {each.backend} --arch sm{_nearest(each, self.arch)}" for each in able)
-        subject = f"No {self.kernel} kernel" if self.kernel else "No kernel"
-        remedy = f" Use {' or '.join(others)}." if others else ""
-        raise KernelLimit(
-            f"{subject} takes these {what}{limits and ': '}{limits}. "
-            f"That is a limit of the kernels, not a fault of the checkpoint.{remedy}"
+    def parse(cls, kernel: str | None, arch: str | int | None) -> KernelChoice:
+        """Read `--kernel`, which is a provider or a kernel's name or id, and `--arch`."""
+        return cls(
+            kernel=_provider_or_id(kernel) if kernel else None,
+            arch=None if arch is None else parse_arch(arch),
         )
 
+    def fitting(self, fmt: Format | None, activation: Activation, biases: bool) -> list[Kernel]:
+        """Return the allowed kernels that take such experts, the preferred one first.
 
-def parse_arch(arch: str | int, also: tuple[int, ...] = ()) -> int:
-    typed = str(arch).strip().lower().replace("_", "").removeprefix("sm").removesuffix("a")
-    return int(schema.choose(f"sm{typed}", [f"sm{each}" for each in (*also, *ARCHS)], "The architecture")[2:])
+        They need not be installed. If there is none, this raises `KernelLimit`, which names other choices that work.
+        """
+        for_format = [kernel for kernel in KERNELS.values() if kernel.takes(fmt)]
+        capable = [kernel for kernel in for_format if kernel.limit(activation, biases) is None]
+        fitting = [kernel for kernel in capable if self._allows(kernel)]
+        if fitting:
+            return fitting
 
+        message = f"{self._subject()} takes these {fmt.name if fmt else 'bf16'} experts"
+        if self.arch:
+            message += f" on sm{self.arch}"
+        limits = [str(kernel.limit(activation, biases)) for kernel in for_format if self._allows(kernel)]
+        if limits:
+            message += ": " + "; ".join(limits)
+        message += ". That is a limit of the kernels, not a fault of the checkpoint."
+        if capable:
+            alternatives = dict.fromkeys(self._flags_for(kernel) for kernel in capable)
+            message += f" Use {' or '.join(alternatives)}."
+        raise KernelLimit(message)
 
-def arch_of(device: torch.device | str) -> int | None:
-    if str(device) == "cpu":
-        return None
-    major, minor = torch.cuda.get_device_capability(device)
-    return 10 * major + minor
+    def _allows(self, kernel: Kernel) -> bool:
+        if self.arch is not None and self.arch not in kernel.archs:
+            return False
+        return self.kernel is None or self.kernel in (kernel.provider, kernel.id)
 
+    def _subject(self) -> str:
+        if self.kernel is None:
+            return "No kernel"
+        if self.kernel in KERNELS:
+            return f"No {KERNELS[self.kernel].name} kernel"
+        return f"No {self.kernel} kernel"
 
-def _nearest(kernel: Kernel, arch: int | None) -> int:
-    return min(kernel.archs, key=lambda each: abs(each - (arch or 90)))
+    def _flags_for(self, kernel: Kernel) -> str:
+        wanted = self.arch or _USUAL_ARCH
+        nearest = min(kernel.archs, key=lambda arch: abs(arch - wanted))
+        return f"--kernel {kernel.provider} --arch sm{nearest}"
 
 
 def packing_choice(kernel: str | None, arch: str | None, device: torch.device | str) -> KernelChoice:
-    """Packed bytes suit one kernel on one architecture, so neither may stay open."""
+    """Read the choice for packed output. Its bytes suit one kernel on one architecture, so neither may stay open."""
     choice = KernelChoice.parse(kernel, arch or arch_of(device))
     if choice.kernel is None:
-        raise MoeconvError(f"Say which kernel to pack for, with --kernel: {', '.join(BACKENDS)}.")
+        raise MoeconvError(f"Say which kernel to pack for, with --kernel: {', '.join(providers())}.")
     if choice.arch is None:
         raise MoeconvError("Say which GPUs to pack for, with --arch: sm90, sm100 or sm120.")
     return choice
+
+
+def _provider_or_id(text: str) -> str:
+    # Ids are looked up first, so that the error for an unknown word lists only readable ones.
+    normalized = text.strip().lower().replace("_", "-")
+    for kernel_id in KERNELS:
+        if kernel_id.lower() == normalized:
+            return kernel_id
+    ids_by_name = {kernel.name: kernel.id for kernel in KERNELS.values()}
+    word = schema.choose(text, [*providers(), *ids_by_name], "The kernel")
+    return ids_by_name.get(word, word)

@@ -3,20 +3,34 @@
 import torch
 from torch import Tensor
 
+from moeconv.kernels.kernel import InputType
 from moeconv.numerics.backends import FASTEST, load_backend
-from moeconv.numerics.formats import E4M3, all_formats
+from moeconv.numerics.elements import E4M3
+from moeconv.numerics.formats import all_formats
 from moeconv.numerics.rounding import Rounding
 
+_FP8_BLOCK_WIDTH = 128
 
-def quantize_inputs(kind: str, tokens: Tensor, scale: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
-    """Codes, and row-major block scales. `scale` is the static one."""
-    if kind == "bf16":
+
+def quantize_inputs(
+    input_type: InputType, tokens: Tensor, static_scale: Tensor | None = None
+) -> tuple[Tensor, Tensor | None]:
+    """Return the codes of tokens `[T, H]`, and their block scales `[T, blocks]` if the type has any."""
+    if input_type == "bf16":
         return tokens, None
-    if kind == "fp8-block":  # 1x128, unlike the weights
-        blocks = tokens.float().unflatten(-1, (-1, 128))
-        scales = blocks.abs().amax(-1, keepdim=True).clamp(min=1e-10) / E4M3.largest
-        return (blocks / scales).clamp(-E4M3.largest, E4M3.largest).flatten(1).to(torch.float8_e4m3fn), scales[..., 0]
+    if input_type == "fp8-block":
+        return _fp8_blocks(tokens)
     backend = load_backend(FASTEST[tokens.device.type])
-    outer = None if scale is None else scale.reshape(1)
-    codes, block_scales = backend.encode(tokens[None], all_formats()[kind].coding, Rounding(), outer)
-    return codes[0], None if block_scales is None else block_scales[0]
+    global_scale = None if static_scale is None else static_scale.reshape(1)
+    codes, block_scales = backend.encode(tokens[None], all_formats()[input_type].coding, Rounding(), global_scale)
+    if block_scales is None:
+        return codes[0], None
+    return codes[0], block_scales[0]
+
+
+def _fp8_blocks(tokens: Tensor) -> tuple[Tensor, Tensor]:
+    """A block of inputs is 128 values of one token, whereas a block of weights is square."""
+    blocks = tokens.float().unflatten(-1, (-1, _FP8_BLOCK_WIDTH))
+    scales = blocks.abs().amax(-1, keepdim=True).clamp(min=1e-10) / E4M3.largest
+    codes = (blocks / scales).clamp(-E4M3.largest, E4M3.largest).flatten(1).to(torch.float8_e4m3fn)
+    return codes, scales[..., 0]

@@ -1,56 +1,115 @@
 """What is known of a kernel before it runs."""
 
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from __future__ import annotations
 
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
+
+from moeconv.kernels.caller import Caller
+from moeconv.kernels.failures import KernelUnavailable, calling
+
+# SHIM: import ACTIVATION_TYPES from moeconv.kernels.flashinfer.library
+from moeconv.kernels.flashinfer.library import ACTIVATION_TYPES  # noqa: F401
 from moeconv.kernels.layout import Layout
-from moeconv.models.activation import Activation
+from moeconv.models.activation import Activation, ActivationKind
 from moeconv.numerics.formats import Format, all_formats
 
-Inputs = Literal["bf16", "fp8", "fp8-block", "mxfp8", "nvfp4", "mxfp4"]
-# FlashInfer's `ActivationType`.
-ACTIVATION_TYPES = {"swiglu": 3, "clamped-swiglu": 3, "relu2": 6, "geglu": 8}
+if TYPE_CHECKING:
+    import torch
+
+InputType = Literal["bf16", "fp8", "fp8-block", "mxfp8", "nvfp4", "mxfp4"]
+
+# The largest relative L2 error of one expert in the kernel check. Most of it comes from rounding FC2's input, so it
+# follows the input type. docs/validation.md gives the measured errors.
+_TOLERANCES = {"bf16": 0.02, "fp8": 0.06, "fp8-block": 0.06, "mxfp8": 0.06, "nvfp4": 0.2, "mxfp4": 0.25}
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Kernel:
+    """One row of the table of kernels.
+
+    Attributes:
+        id: The short key that packed checkpoints and journals store. It never changes.
+        name: What users read, such as `cutlass-nvfp4`.
+        caller: The code that calls it.
+        weights: A format whose coding it takes, or None for BF16.
+        inputs: The type that its GEMMs multiply the weights with.
+        archs: The GPU architectures that it runs on.
+        layout: How it wants the weights arranged.
+        activations: The activation functions that it computes.
+        biases: Whether it takes biases.
+        static_inputs: Whether it needs input scales.
+        experts_multiple: The number of experts must be a multiple of this.
+        own_tolerance: Replaces the tolerance that follows from the input type.
+        tested_on: The GPU on which it has run, if any.
+        options: Settings that only its caller reads.
+    """
+
     id: str
-    backend: str
-    weights: str | None  # a format whose coding it takes; None is BF16
-    inputs: Inputs  # what its GEMMs multiply the weights with
+    name: str
+    caller: Caller
+    weights: str | None
+    inputs: InputType
     archs: tuple[int, ...]
     layout: Layout
-    tolerance: float  # of the gate: one expert's relative L2 error
-    activations: tuple[str, ...] = ("swiglu", "clamped-swiglu", "relu2", "geglu")
+    activations: tuple[ActivationKind, ...] = ("swiglu", "clamped-swiglu", "relu2", "geglu")
     biases: bool = False
-    static_inputs: bool = False  # it needs input scales
+    static_inputs: bool = False
     experts_multiple: int = 1
-    options: dict[str, Any] = field(default_factory=dict)  # for its back end's call
+    own_tolerance: float | None = None
+    tested_on: str | None = None
+    options: dict[str, Any] = field(default_factory=dict)
 
     @property
     def provider(self) -> str:
-        return self.backend
+        """The group of kernels that it belongs to, such as `cutlass`."""
+        return self.caller.provider
 
     @property
-    def name(self) -> str:
-        """The name that users read, such as `cutile-nvfp4-bf16`."""
-        words = [self.provider, self.weights or "bf16"]
-        if self.inputs != words[-1]:
-            words.append(self.inputs)
-        variant = self.id.partition("-")[2]
-        if variant in ("sm120", "shuffled", "blocked"):
-            words.append(variant)
-        return "-".join(words)
+    def backend(self) -> str:
+        """The provider, under the name that earlier releases gave it."""
+        return self.provider
+
+    @property
+    def tolerance(self) -> float:
+        """The largest relative L2 error that the kernel check allows one expert."""
+        if self.own_tolerance is not None:
+            return self.own_tolerance
+        return _TOLERANCES[self.inputs]
 
     @property
     def label(self) -> str:
-        return f"{self.id} ({self.backend}, {self.weights or 'bf16'} x {self.inputs})"
+        """The id and the types, such as `T5 (trtllm, nvfp4 x nvfp4)`. Programs look for this text in reports."""
+        return f"{self.id} ({self.provider}, {self.weights or 'bf16'} x {self.inputs})"
+
+    @property
+    def name_and_label(self) -> str:
+        """The text for a message that users read and that a report may store too."""
+        return f"{self.name} / {self.label}"
 
     def takes(self, fmt: Format | None) -> bool:
-        return (fmt and fmt.coding) == (self.weights and all_formats()[self.weights].coding)
+        """Return whether it takes weights in this format. None is BF16."""
+        if fmt is None or self.weights is None:
+            return fmt is None and self.weights is None
+        return fmt.coding == all_formats()[self.weights].coding
 
     def limit(self, activation: Activation, biases: bool) -> str | None:
-        """Why it cannot compute such experts, if so. Any size is reached by padding."""
+        """Say why it cannot compute such experts, or return None. Sizes are no limit, since packing pads them."""
         if activation.kind not in self.activations:
-            return f"{self.id} has no {activation.kind} activation"
-        return f"{self.id} takes no biases" if biases and not self.biases else None
+            return f"{self.name} has no {activation.kind} activation"
+        if biases and not self.biases:
+            return f"{self.name} takes no biases"
+        return None
+
+    def unavailable(self, device: torch.device | str) -> str | None:
+        """Say why it cannot run on this device and how to get it, or return None if it can run."""
+        try:
+            with calling(self):
+                return self.caller.unavailable(self, device)
+        except KernelUnavailable as cause:
+            return str(cause)
+
+    def first_call_warning(self, arch: int | None) -> str | None:
+        """Return a warning for the user if its first call on this architecture may take long."""
+        with calling(self):
+            return self.caller.first_call_warning(self, arch)

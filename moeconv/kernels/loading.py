@@ -6,8 +6,9 @@ import torch
 
 from moeconv.errors import MoeconvError, listing
 from moeconv.kernels.layer import PackedLayer
-from moeconv.kernels.packed_model import open_packed
-from moeconv.kernels.packing import MATRICES
+from moeconv.kernels.layout import MATRICES
+from moeconv.kernels.packed_mlp import PackedMlp
+from moeconv.kernels.packed_model import PackedModel, open_packed
 from moeconv.numerics.devices import choose_device, explained
 from moeconv.storage.checkpoint import open_checkpoint
 from moeconv.storage.hub import locate
@@ -22,18 +23,41 @@ def load_packed_layer(
     input_scales: tuple[float, float] | None = None,
     revision: str | None = None,
 ) -> PackedLayer:
-    """One layer of a packed checkpoint, by number or by its experts' module.
+    """Load one layer's routed experts from a packed checkpoint.
 
-    `input_scales`, of FC1's input and of FC2's, replace the checkpoint's.
+    Args:
+        model: The packed checkpoint, as a folder or a Hub id.
+        layer: The layer's number, or the name of its experts' module.
+        device: `cpu`, `cuda` or `cuda:N`. By default a GPU, if there is one.
+        input_scales: The scales of FC1's input and of FC2's. They replace the checkpoint's.
+        revision: A branch, tag or commit of a Hub model.
+
+    Returns:
+        The layer. Call it with tokens and their routing, or pass its `arguments` to the kernel yourself.
+
+    Raises:
+        MoeconvError: The checkpoint is not packed, is damaged, or has no such layer.
     """
-    packed, where = open_packed(open_checkpoint(locate(model, revision))), choose_device(device)
-    modules = {each.index: mlp.module for each, mlp in reversed(packed.original.routed)}
-    stored = packed.layers.get(modules.get(layer, "") if isinstance(layer, int) else layer)
-    if stored is None:
+    packed = open_packed(open_checkpoint(locate(model, revision)))
+    torch_device = choose_device(device)
+    mlp = _find_layer(packed, layer, model)
+
+    checkpoint = packed.checkpoint
+    shards = {checkpoint.tensors[tensor.name].file for tensor in mlp.tensors()}
+    checkpoint.files.fetch(sorted(shards))
+    count = mlp.spec.count
+    tensors = mlp.read(checkpoint.files.folder, range(count), torch_device)
+    if input_scales is not None:
+        for matrix, scale in zip(MATRICES, input_scales, strict=False):
+            tensors[f"{matrix}_input_scale"] = torch.full((count,), scale, dtype=torch.float32, device=torch_device)
+    return PackedLayer(mlp.kernel, mlp.packing, tensors, packed.original.config.top_k)
+
+
+def _find_layer(packed: PackedModel, layer: int | str, model: str | Path) -> PackedMlp:
+    modules: dict[int, str] = {}
+    for routed_layer, mlp in packed.original.routed:
+        modules.setdefault(routed_layer.index, mlp.module)  # an MTP layer may repeat an earlier layer's number
+    module = modules.get(layer) if isinstance(layer, int) else layer
+    if module is None or module not in packed.layers:
         raise MoeconvError(f"{model} has no packed layer {layer!r}. Choose from: {listing(sorted(modules), 8)}.")
-    files, count = packed.checkpoint.files, stored.spec.count
-    files.fetch(sorted({packed.checkpoint.tensors[tensor.name].file for tensor in stored.tensors()}))
-    tensors = stored.read(files.folder, range(count), where)
-    for matrix, scale in zip(MATRICES, input_scales or (), strict=False):
-        tensors[f"{matrix}_input_scale"] = torch.full((count,), scale, dtype=torch.float32, device=where)
-    return PackedLayer(stored.kernel, stored.packing, tensors, packed.original.config.top_k)
+    return packed.layers[module]

@@ -1,4 +1,4 @@
-"""A packed checkpoint's declaration, and the record from which its original is restored."""
+"""Writes and reads a packed checkpoint's quantization config, and the record from which its original is restored."""
 
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -21,49 +21,51 @@ from moeconv.storage.side_files import UNPACK_RECORD
 
 PACKED_VERSION = 1
 CONFIG_FILES = (CONFIG, QUANT_FILE)
-
-
-def layer_entry(packed: PackedMlp) -> dict[str, Any]:
-    packing = packed.packing
-    return {
-        "kernel": packed.kernel.id,
-        "format": packed.format.name if packed.format else "bf16",
-        "experts": packed.spec.count,
-        "activation": packing.activation.kind,
-        "sizes": asdict(packing.sizes),
-        "steps": packing.layout.describe(packing.activation.gated),
-    }
-
-
-def packed_quantization_config(layers: list[PackedMlp], arch: int) -> dict[str, Any]:
-    """The engines refuse this method, as they must: they would repack these bytes and answer nonsense."""
-    entries = {packed.spec.module: layer_entry(packed) for packed in layers}
-    return {"quant_method": PACKED_METHOD, "version": PACKED_VERSION, "arch": f"sm{arch}", "layers": entries}
-
-
-def unpack_record(layers: list[PackedMlp], family: Family, files: dict[str, bytes]) -> dict[str, Any]:
-    tensors = (tensor for packed in layers for tensor in packed.canonical.tensors())
-    return {
-        "version": PACKED_VERSION,
-        "family": family_record(family),
-        "files": {name: data.decode("latin-1") for name, data in files.items()},  # one character per byte
-        "tensors": {tensor.name: f"{tensor.dtype} {' '.join(map(str, tensor.shape))}".strip() for tensor in tensors},
-    }
+# The record holds the original configs as text with one character for each byte, so that they come back exactly.
+_BYTES_AS_TEXT = "latin-1"
+# How the names of the tensors that packing writes begin, within a module.
+_PACKED_PREFIXES = ("fc1_", "fc2_", "original_")
 
 
 @dataclass(frozen=True)
 class PackedModel:
+    """A packed checkpoint, and the model that it was made from."""
+
     checkpoint: Checkpoint
-    original: Model  # its expert codes and block scales have names and shapes, but lie nowhere
+    original: Model  # its experts' tensors have names and shapes, but lie in no file
     layers: dict[str, PackedMlp]  # by module
-    files: dict[str, bytes]  # the original's configs
+    files: dict[str, bytes]  # the original's configs, by name
+
+
+def packed_quantization_config(layers: list[PackedMlp], arch: int) -> dict[str, Any]:
+    """Return a packed checkpoint's `quantization_config`.
+
+    The engines refuse its method, as they must: they would repack these bytes and answer nonsense.
+    """
+    entries = {mlp.spec.module: _layer_entry(mlp) for mlp in layers}
+    return {"quant_method": PACKED_METHOD, "version": PACKED_VERSION, "arch": f"sm{arch}", "layers": entries}
+
+
+def unpack_record(layers: list[PackedMlp], family: Family, files: dict[str, bytes]) -> dict[str, Any]:
+    """Return the record that `unpack` needs: the family, the original configs and the canonical tensors' shapes."""
+    return {
+        "version": PACKED_VERSION,
+        "family": family_record(family),
+        "files": {name: data.decode(_BYTES_AS_TEXT) for name, data in files.items()},
+        "tensors": {tensor.name: _tensor_text(tensor) for mlp in layers for tensor in mlp.canonical.tensors()},
+    }
 
 
 def open_any(model: str | Path, revision: str | None, family: str | Path | None) -> tuple[Model, PackedModel | None]:
-    """A checkpoint that may be packed. If so, the model is its original."""
+    """Open a checkpoint that may be packed.
+
+    If it is, this returns its original and the packed model. Otherwise it returns the model and None.
+    """
     checkpoint = open_checkpoint(locate(model, revision))
-    packed = open_packed(checkpoint) if is_packed(checkpoint) else None
-    return packed.original if packed else read_model(checkpoint, Path(family) if family else None), packed
+    if is_packed(checkpoint):
+        packed = open_packed(checkpoint)
+        return packed.original, packed
+    return read_model(checkpoint, Path(family) if family else None), None
 
 
 def is_packed(checkpoint: Checkpoint) -> bool:
@@ -72,6 +74,7 @@ def is_packed(checkpoint: Checkpoint) -> bool:
 
 
 def open_packed(checkpoint: Checkpoint) -> PackedModel:
+    """Read a packed checkpoint's config and record, and check them against its headers and the table of kernels."""
     files = checkpoint.files
     if not is_packed(checkpoint):
         raise MoeconvError(f"{files.label} is not packed. Give the output of `moeconv pack`.")
@@ -88,31 +91,48 @@ def open_packed(checkpoint: Checkpoint) -> PackedModel:
 
 
 def _restore(checkpoint: Checkpoint, entries: dict[str, Any], record: dict[str, Any]) -> PackedModel:
-    configs = {name: record["files"][name].encode("latin-1") for name in CONFIG_FILES if name in record["files"]}
-    tensors = {name: _tensor(name, *text.split()) for name, text in record["tensors"].items()}
-    ours = tuple(f"{module}.{start}" for module in entries for start in ("fc1_", "fc2_", "original_"))
-    tensors |= {name: tensor for name, tensor in checkpoint.tensors.items() if not name.startswith(ours)}
     where = checkpoint.files.show(UNPACK_RECORD)
+    configs = {name: record["files"][name].encode(_BYTES_AS_TEXT) for name in CONFIG_FILES if name in record["files"]}
+    tensors = {name: _parse_tensor(name, text) for name, text in record["tensors"].items()}
+    packed_prefixes = tuple(f"{module}.{prefix}" for module in entries for prefix in _PACKED_PREFIXES)
+    tensors |= {name: tensor for name, tensor in checkpoint.tensors.items() if not name.startswith(packed_prefixes)}
     family = family_from_record(record["family"], where)
     files = ReplacedFiles(checkpoint.files, configs)
     original = Checkpoint(files, parse_json(configs[CONFIG], where), checkpoint.shards, tensors)
     model = read_model(original, STANDARD if family == STANDARD else family)
 
     layers = {}
-    for _, mlp in model.routed:
-        entry = entries[mlp.module]
-        layers[mlp.module] = packed = PackedMlp(model.stored(mlp), KERNELS[entry["kernel"]]).stored_in(
-            checkpoint.tensors
-        )
-        if entry != layer_entry(packed):
+    for _, spec in model.routed:
+        entry = entries[spec.module]
+        mlp = PackedMlp(model.stored(spec), KERNELS[entry["kernel"]]).stored_in(checkpoint.tensors)
+        if entry != _layer_entry(mlp):
             raise MoeconvError(
-                f"{checkpoint.files.show(CONFIG)} gives {mlp.module} other steps or sizes than the kernel "
-                f"{packed.kernel.id} has for it. Restore that file, or pack the model again."
+                f"{checkpoint.files.show(CONFIG)} gives {spec.module} other steps or sizes than the kernel "
+                f"{mlp.kernel.name} has for it. Restore that file, or pack the model again."
             )
+        layers[spec.module] = mlp
     return PackedModel(checkpoint, model, layers, configs)
 
 
-def _tensor(name: str, dtype: str, *shape: str) -> TensorInfo:
+def _layer_entry(mlp: PackedMlp) -> dict[str, Any]:
+    shapes = mlp.shapes
+    return {
+        "kernel": mlp.kernel.id,
+        "format": mlp.format.name if mlp.format else "bf16",
+        "experts": mlp.spec.count,
+        "activation": shapes.activation.kind,
+        "sizes": asdict(shapes.sizes),
+        "steps": shapes.layout.describe(shapes.activation.gated),
+    }
+
+
+def _tensor_text(tensor: TensorInfo) -> str:
+    """Write the dtype and the shape as in `U8 768 1024`."""
+    return " ".join([tensor.dtype, *map(str, tensor.shape)])
+
+
+def _parse_tensor(name: str, text: str) -> TensorInfo:
+    dtype, *shape = text.split()
     if dtype not in ITEM_BYTES or not all(size.isdecimal() for size in shape):
         raise ValueError(name)
     return TensorInfo(name, dtype, tuple(map(int, shape)))

@@ -1,25 +1,40 @@
-"""Steps over `[E, rows, columns]` stacks. Each is a view and a copy, with no cached indices to go stale."""
+"""The reversible steps from which layouts are made. Each rearranges a stack `[E, rows, columns]` of matrices.
+
+A step is a view and a copy, with no cached indices that could go stale. It also gives its result's shape, so that
+planning needs no torch. Packed configs store the steps' names.
+"""
+
+from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from functools import cache
+from typing import TYPE_CHECKING, Protocol
 
-import torch
-from torch import Tensor
-from torch.nn.functional import pad
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
 
 Shape = tuple[int, ...]
-_WORDS: dict[int, torch.dtype] = {16: torch.complex128, 8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.uint8}
 
 
 class Step(Protocol):
     @property
     def name(self) -> str: ...
 
+    def result_shape(self, shape: Shape, itemsize: int) -> Shape:
+        """Return the shape that `apply` gives a stack of this shape, whose elements have `itemsize` bytes."""
+
     def apply(self, stack: Tensor) -> Tensor: ...
 
     def undo(self, packed: Tensor, shape: Shape) -> Tensor:
-        """`shape` is that of the stack which `apply` took."""
+        """Return the stack that `apply` took, which had this shape."""
+
+
+def shape_after_steps(steps: Sequence[Step], shape: Shape, itemsize: int) -> Shape:
+    for step in steps:
+        shape = step.result_shape(shape, itemsize)
+    return shape
 
 
 def apply_steps(steps: Sequence[Step], stack: Tensor) -> Tensor:
@@ -29,114 +44,184 @@ def apply_steps(steps: Sequence[Step], stack: Tensor) -> Tensor:
 
 
 def undo_steps(steps: Sequence[Step], packed: Tensor, shape: Shape) -> Tensor:
+    """Invert `apply_steps`. `shape` is that of the stack which it took."""
     if not steps:
         return packed.reshape(shape)
-    after_first = steps[0].apply(torch.empty(shape, dtype=packed.dtype, device="meta")).shape
-    return steps[0].undo(undo_steps(steps[1:], packed, after_first), shape)
+    first, *later = steps
+    after_first = undo_steps(later, packed, first.result_shape(shape, packed.itemsize))
+    return first.undo(after_first, shape)
 
 
 def as_words(stack: Tensor, run_bytes: int) -> Tensor:
-    """The widest view that keeps runs of this length whole. Torch copies a word per thread, whatever its width."""
-    strides = [stride * stack.itemsize for stride in (*stack.stride()[:-1], stack.storage_offset())]
+    """View the stack in the widest dtype that keeps runs of `run_bytes` whole.
+
+    Torch copies one element for each thread, whatever its width, so wide elements copy faster.
+    """
+    dtypes = _word_dtypes()
     if stack.stride(-1) != 1:
-        return stack.view(_WORDS[stack.itemsize])
-    return stack.view(next(word for size, word in _WORDS.items() if all(n % size == 0 for n in (run_bytes, *strides))))
+        return stack.view(dtypes[stack.itemsize])
+    strides = (*stack.stride()[:-1], stack.storage_offset())
+    boundaries = [run_bytes, *(stride * stack.itemsize for stride in strides)]
+    width = next(width for width in dtypes if all(boundary % width == 0 for boundary in boundaries))
+    return stack.view(dtypes[width])
 
 
-@dataclass(frozen=True)
+@cache
+def _word_dtypes() -> dict[int, torch.dtype]:
+    """Map each width in bytes to a dtype, the widest first."""
+    import torch
+
+    return {16: torch.complex128, 8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.uint8}
+
+
+@dataclass(frozen=True, kw_only=True)
 class Permute:
     """Splits each matrix into axes and reorders them."""
 
     name: str
-    axes: Callable[[int, int, int], Shape]  # from rows, columns and the size of an element
+    axes: Callable[[int, int, int], Shape]  # from the rows, the columns and an element's bytes
     order: Shape
-    result: Callable[[Shape], Shape] | None = None  # from the reordered axes; by default the matrix's shape
+    result: Callable[[Shape], Shape] | None = None  # from the reordered axes; by default a matrix keeps its shape
+
+    def result_shape(self, shape: Shape, itemsize: int) -> Shape:
+        count, rows, columns = shape
+        if self.result is None:
+            return count, rows, columns
+        axes = self.axes(rows, columns, itemsize)
+        return count, *self.result(_reordered(axes, self.order))
 
     def apply(self, stack: Tensor) -> Tensor:
-        count, rows, columns = stack.shape
-        moved = _reorder(stack, self.axes(rows, columns, stack.itemsize), self.order)
-        return moved.view(count, *(self.result(moved.shape[1:]) if self.result else (rows, columns)))
+        _, rows, columns = stack.shape
+        moved = _permute(stack, self.axes(rows, columns, stack.itemsize), self.order)
+        return moved.view(self.result_shape(stack.shape, stack.itemsize))
 
     def undo(self, packed: Tensor, shape: Shape) -> Tensor:
-        axes = self.axes(shape[1], shape[2], packed.itemsize)
-        back = tuple(self.order.index(axis) for axis in range(len(axes)))
-        return _reorder(packed, tuple(axes[axis] for axis in self.order), back).view(shape)
+        _, rows, columns = shape
+        axes = self.axes(rows, columns, packed.itemsize)
+        inverse_order = tuple(self.order.index(axis) for axis in range(len(axes)))
+        return _permute(packed, _reordered(axes, self.order), inverse_order).view(shape)
 
 
-def _reorder(stack: Tensor, axes: Shape, order: Shape) -> Tensor:
+def _reordered(axes: Shape, order: Shape) -> Shape:
+    return tuple(axes[axis] for axis in order)
+
+
+def _permute(stack: Tensor, axes: Shape, order: Shape) -> Tensor:
     split = stack.reshape(len(stack), *axes)
-    words = as_words(split, stack.itemsize * (axes[-1] if order[-1] == len(axes) - 1 else 1))
+    last_axis_stays = order[-1] == len(axes) - 1
+    run_length = axes[-1] if last_axis_stays else 1
+    words = as_words(split, run_length * stack.itemsize)
     moved = words.permute(0, *(axis + 1 for axis in order))
-    return moved.contiguous().flatten().view(stack.dtype).view(len(stack), *(axes[axis] for axis in order))
+    return moved.contiguous().flatten().view(stack.dtype).view(len(stack), *_reordered(axes, order))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class PadTiles:
-    """Zeros up to whole tiles."""
+    """Pads each matrix of one-byte elements with zeros, up to whole tiles of `rows` by `columns`."""
 
     name: str
     rows: int
     columns: int
 
+    def result_shape(self, shape: Shape, itemsize: int) -> Shape:
+        count, rows, columns = shape
+        return count, rows + -rows % self.rows, columns + -columns % self.columns
+
     def apply(self, stack: Tensor) -> Tensor:
-        extra = (0, -stack.shape[2] % self.columns, 0, -stack.shape[1] % self.rows)
-        return pad(stack.view(torch.uint8), extra).view(stack.dtype) if any(extra) else stack
+        import torch
+
+        extra_rows = -stack.shape[1] % self.rows
+        extra_columns = -stack.shape[2] % self.columns
+        if extra_rows == 0 and extra_columns == 0:
+            return stack
+        padded = torch.nn.functional.pad(stack.view(torch.uint8), (0, extra_columns, 0, extra_rows))
+        return padded.view(stack.dtype)
 
     def undo(self, packed: Tensor, shape: Shape) -> Tensor:
-        return packed[:, : shape[1], : shape[2]]
+        _, rows, columns = shape
+        return packed[:, :rows, :columns]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class MoveBits:
     """Moves the bits within each little-endian 32-bit word."""
 
     name: str
-    targets: Shape  # bit i goes to bit targets[i]
+    targets: tuple[int, ...]  # bit i goes to bit targets[i]
+
+    def result_shape(self, shape: Shape, itemsize: int) -> Shape:
+        return shape
 
     def apply(self, stack: Tensor) -> Tensor:
-        return _move_bits(stack, list(enumerate(self.targets)))
+        return _move_bits(stack, dict(enumerate(self.targets)))
 
     def undo(self, packed: Tensor, shape: Shape) -> Tensor:
-        return _move_bits(packed, [(target, source) for source, target in enumerate(self.targets)])
+        return _move_bits(packed, {target: source for source, target in enumerate(self.targets)})
 
 
-def _move_bits(stack: Tensor, moves: list[tuple[int, int]]) -> Tensor:
+def _move_bits(stack: Tensor, targets: dict[int, int]) -> Tensor:
+    """Move all the bits that travel the same distance with one shift and one mask."""
+    import torch
+
     words = stack.contiguous().view(torch.int32)
     result = torch.zeros_like(words)
-    for shift in {target - source for source, target in moves}:
-        mask = sum(1 << target for source, target in moves if target - source == shift)
-        signed_mask = mask - (mask >> 31 << 32)
-        result |= (words << shift if shift >= 0 else words >> -shift) & signed_mask
+    for distance in {target - source for source, target in targets.items()}:
+        mask = sum(1 << target for source, target in targets.items() if target - source == distance)
+        if mask >= 2**31:  # the words are signed
+            mask -= 2**32
+        shifted = words << distance if distance >= 0 else words >> -distance
+        result |= shifted & mask
     return result.view(stack.dtype)
 
 
-# Rows of the first half and of the second alternate. It applies to a gated FC1 only.
-INTERLEAVE = Permute("interleave-halves", lambda rows, columns, _: (2, rows // 2, columns), (1, 0, 2))
-# TRT-LLM-gen's epilogue tiles of 64 and 128: rows 0, 2, ..., 1, 3, ... and 0, 4, ..., 1, 5, ...
-SHUFFLE_16 = Permute("shuffle-16", lambda rows, columns, _: (rows // 16, 8, 2, columns), (0, 2, 1, 3))
-SHUFFLE_32 = Permute("shuffle-32", lambda rows, columns, _: (rows // 32, 8, 4, columns), (0, 2, 1, 3))
+# The rows of FC1's first half and of its second alternate.
+INTERLEAVE = Permute(name="interleave-halves", axes=lambda rows, columns, _: (2, rows // 2, columns), order=(1, 0, 2))
+# For TRT-LLM-gen's epilogue tile of 64, each 16 rows come in the order 0, 2, ..., 1, 3, ...
+SHUFFLE_16 = Permute(name="shuffle-16", axes=lambda rows, columns, _: (rows // 16, 8, 2, columns), order=(0, 2, 1, 3))
+# For its tile of 128, each 32 rows come in the order 0, 4, ..., 1, 5, ...
+SHUFFLE_32 = Permute(name="shuffle-32", axes=lambda rows, columns, _: (rows // 32, 8, 4, columns), order=(0, 2, 1, 3))
+# These move whole rows, and so apply to biases too.
 ROW_STEPS = (INTERLEAVE, SHUFFLE_16, SHUFFLE_32)
 
-TRANSPOSE = Permute("transpose", lambda rows, columns, _: (rows, columns), (1, 0), tuple)
+TRANSPOSE = Permute(name="transpose", axes=lambda rows, columns, _: (rows, columns), order=(1, 0), result=tuple)
+# Each row is cut into blocks of 128 bytes. The first blocks of all rows come first, then the second ones, and so on.
 BLOCK_MAJOR_K = Permute(
-    "block-major-k", lambda rows, columns, size: (rows, columns * size // 128, 128 // size), (1, 0, 2), tuple
+    name="block-major-k",
+    axes=lambda rows, columns, itemsize: (rows, columns * itemsize // 128, 128 // itemsize),
+    order=(1, 0, 2),
+    result=tuple,
 )
+# Blackwell's tensor cores read block scales in tiles of 128 rows by 4 columns.
 SWIZZLE: tuple[Step, ...] = (
-    PadTiles("pad-128x4", 128, 4),
-    Permute("swizzle-128x4", lambda rows, columns, _: (rows // 128, 4, 32, columns // 4, 4), (0, 3, 2, 1, 4)),
+    PadTiles(name="pad-128x4", rows=128, columns=4),
+    Permute(
+        name="swizzle-128x4", axes=lambda rows, columns, _: (rows // 128, 4, 32, columns // 4, 4), order=(0, 3, 2, 1, 4)
+    ),
 )
+
+# Hopper's mixed GEMM reads MXFP4 block scales in tiles of 64 rows by 4 columns.
 FOLD_SM90 = Permute(
-    "fold-sm90",
-    lambda rows, columns, _: (rows // 64, 4, 16, columns // 4, 4),
-    (0, 3, 2, 1, 4),
-    lambda axes: (*axes[:3], 16),
+    name="fold-sm90",
+    axes=lambda rows, columns, _: (rows // 64, 4, 16, columns // 4, 4),
+    order=(0, 3, 2, 1, 4),
+    result=lambda axes: (*axes[:3], 16),
 )
-# For each of a word's eight FP4 codes: where its three magnitude bits and its sign go.
-_SM90_SLOTS = (
-    *(6, 7, 8, 15), *(22, 23, 24, 31), *(3, 4, 5, 12), *(19, 20, 21, 28),
-    *(0, 1, 2, 9), *(16, 17, 18, 25), *(13, 10, 11, 14), *(29, 26, 27, 30),
-)  # fmt: skip
+# For each of a word's eight FP4 codes, this says where that GEMM wants its three magnitude bits and its sign.
+_SM90_BIT_TARGETS = (
+    (6, 7, 8, 15),
+    (22, 23, 24, 31),
+    (3, 4, 5, 12),
+    (19, 20, 21, 28),
+    (0, 1, 2, 9),
+    (16, 17, 18, 25),
+    (13, 10, 11, 14),
+    (29, 26, 27, 30),
+)
 MIX_SM90: tuple[Step, ...] = (
-    Permute("gather-sm90", lambda rows, columns, _: (rows // 16, 2, 8, columns // 16, 2, 2, 4), (0, 4, 2, 3, 6, 5, 1)),
-    MoveBits("spread-bits-sm90", _SM90_SLOTS),
+    Permute(
+        name="gather-sm90",
+        axes=lambda rows, columns, _: (rows // 16, 2, 8, columns // 16, 2, 2, 4),
+        order=(0, 4, 2, 3, 6, 5, 1),
+    ),
+    MoveBits(name="spread-bits-sm90", targets=tuple(bit for code in _SM90_BIT_TARGETS for bit in code)),
 )

@@ -9,7 +9,7 @@ from moeconv import MoeconvError
 from moeconv.models.model import open_model
 from moeconv.models.reference.loading import load_block
 from moeconv.models.reference.moe import routed_output
-from tests.support.checkpoints import EXPERT, assert_same_tensors, declaration, edited, load
+from tests.support.checkpoints import EXPERT, assert_same_tensors, edited, load, read_json
 from tests.support.weights import gaussian, relative_error
 
 MODULE = "model.layers.1.mlp.experts"
@@ -20,7 +20,7 @@ CASES = [
     ("mxfp8", "nemotron_h", {}, "cutile", "sm90"),
     ("nvfp4", None, {"dialect": "compressed-tensors"}, "cutile", "sm120"),
     ("nvfp4", "nemotron_h", {}, "cutlass", "sm100"),
-    ("nvfp4a16", "mixtral", {}, "trtllm", "sm100"),
+    ("nvfp4a16", "mixtral", {}, "trtllm-nvfp4", "sm100"),
     ("mxfp4", "gpt_oss", {}, "cutlass", "sm90"),
     ("mxfp4", "gpt_oss", {}, "trtllm", "sm100"),
 ]
@@ -34,17 +34,18 @@ def assert_restored(folder, original):
 
 @pytest.mark.parametrize(("fmt", "name", "options", "kernel", "arch"), CASES)
 def test_pack_and_unpack(converted, fmt, name, options, kernel, arch, tmp_path):
-    canonical, direct = (
-        converted(fmt, name, **options),
-        converted(fmt, name, **options, kernel=kernel, arch=arch, packed=True),
-    )
+    canonical = converted(fmt, name, **options)
+    direct = converted(fmt, name, **options, kernel=kernel, arch=arch, packed=True)
     moeconv.pack(canonical, tmp_path / "packed", kernel=kernel, arch=arch)
-    packed, expected = load(tmp_path / "packed"), load(direct)
-    for key in (key for key in expected if ".fc" in key and key.endswith(("global_scale", "input_scale"))):
+    packed = load(tmp_path / "packed")
+    expected = load(direct)
+    kernel_scalars = [key for key in expected if ".fc" in key and key.endswith(("global_scale", "input_scale"))]
+    for key in kernel_scalars:
         torch.testing.assert_close(packed[key], expected[key], rtol=2e-7, atol=0)  # a reciprocal may cost the last bit
         packed[key] = expected[key]
     assert_same_tensors(packed, expected)
-    assert not any(".experts.0." in key for key in load(direct)) and not (direct / "hf_quant_config.json").exists()
+    assert not any(".experts.0." in key for key in expected)
+    assert not (direct / "hf_quant_config.json").exists()
     for source, output in ((tmp_path / "packed", tmp_path / "one"), (direct, tmp_path / "two")):
         moeconv.unpack(source, output)
         assert_restored(output, canonical)
@@ -59,7 +60,9 @@ def test_bf16_experts(family, name, tmp_path):
 
 def test_another_tools_scalars_and_config_come_back_exactly(converted, tmp_path):
     def vary(tensors):
-        tensors |= {key: value * torch.rand(1) for key, value in tensors.items() if key.endswith("input_global_scale")}
+        for key in tensors:
+            if key.endswith("input_global_scale"):
+                tensors[key] = tensors[key] * torch.rand(1)
 
     source = edited(converted("nvfp4", dialect="compressed-tensors"), tmp_path / "in", vary)
     (source / "config.json").write_bytes('\ufeff{"é": 1,\r\n'.encode() + (source / "config.json").read_bytes()[1:])
@@ -68,8 +71,9 @@ def test_another_tools_scalars_and_config_come_back_exactly(converted, tmp_path)
     assert_restored(tmp_path / "out", source)
 
 
-def test_the_declaration(converted):
-    config = declaration(converted("mxfp8", kernel="trtllm", arch="sm100", packed=True))
+def test_the_quantization_config(converted):
+    config = read_json(converted("mxfp8", kernel="trtllm", arch="sm100", packed=True))["quantization_config"]
+    assert config["layers"][MODULE]["kernel"] == "T3"
     assert (config["quant_method"], config["version"], config["arch"]) == ("moeconv_packed", 1, "sm100")
     assert config["layers"][MODULE]["steps"]["scale"] == [
         "interleave-halves",
@@ -86,9 +90,11 @@ def test_the_declaration(converted):
 def test_a_loaded_layer_computes_the_layer(converted, simulated, fmt, name, limit):
     layer = moeconv.load_packed_layer(converted(fmt, name, kernel="trtllm", arch="sm100", packed=True), 1, device="cpu")
     model = open_model(converted(fmt, name))
-    tokens, (weights, ids) = gaussian(32, 256, scale=1), gaussian(32, 4, scale=1).float().softmax(-1).topk(2)
+    tokens = gaussian(32, 256, scale=1)
+    weights, ids = gaussian(32, 4, scale=1).float().softmax(-1).topk(2)
     expected = routed_output(load_block(model, model.layers[1]).routed, tokens, ids, weights)
-    assert layer.function.endswith("_routed_moe") and layer.arguments["top_k"] == 2
+    assert layer.function.endswith("_routed_moe")
+    assert layer.arguments["top_k"] == 2
     assert relative_error(layer(tokens, ids, weights), expected) < limit
 
 
@@ -103,10 +109,11 @@ def test_a_static_kernel_needs_input_scales(converted):
 
 
 def test_what_cannot_be_packed(converted, tmp_path):
-    unequal = edited(converted("nvfp4"), tmp_path / "in", lambda all: all[f"{EXPERT}.up_proj.weight_scale_2"].mul_(2))
+    up_scale = f"{EXPERT}.up_proj.weight_scale_2"
+    unequal = edited(converted("nvfp4"), tmp_path / "in", lambda tensors: tensors[up_scale].mul_(2))
     for source, kernel, message in (
         (unequal, "cutile", "expert 2: gate and up have different global scales"),
-        (converted("mxfp4", "gpt_oss"), "cutile", "U5 takes no biases. That is a limit of the kernels"),
+        (converted("mxfp4", "gpt_oss"), "cutile", "cutile-mxfp4-bf16 takes no biases. That is a limit of the kernels"),
         (converted("mxfp8", kernel="cutile", arch="sm90", packed=True), "cutile", "Run `moeconv unpack`"),
     ):
         with pytest.raises(MoeconvError, match=message):
@@ -123,8 +130,8 @@ def test_what_cannot_be_packed(converted, tmp_path):
         ('"U3"', '"X"', "damaged"),
     ],
 )
-def test_a_changed_declaration_is_refused(converted, old, new, message, tmp_path):
+def test_a_changed_quantization_config_is_refused(converted, old, new, message, tmp_path):
     folder = shutil.copytree(converted("mxfp8", kernel="cutile", arch="sm90", packed=True), tmp_path / "in")
-    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text())).replace(old, new))
+    (folder / "config.json").write_text(json.dumps(read_json(folder)).replace(old, new))
     with pytest.raises(MoeconvError, match=message):
         moeconv.unpack(folder, tmp_path / "out")

@@ -1,15 +1,14 @@
-"""Whole jobs on the GPU, with the kernel gate on."""
+"""Whole jobs on the GPU, with the kernel check on."""
 
 import pytest
 import torch
-from click.testing import CliRunner
 
 import moeconv
-from moeconv.cli import main
 from moeconv.models.model import open_model
 from moeconv.models.reference.loading import load_block
 from moeconv.models.reference.moe import routed_output
 from tests.support.checkpoints import EXPERT, assert_same_tensors, edited, load, make_qwen, read_json
+from tests.support.commands import run
 from tests.support.corpus import AGAINST_SOURCE, VALUES
 from tests.support.faults import plant
 from tests.support.ranks import two_ranks
@@ -46,8 +45,14 @@ def test_a_fault_or_a_nan_stops_the_run(qwen, tmp_path, monkeypatch):
     assert not (tmp_path / "out").exists()
 
 
+def zero_one_expert(tensors):
+    for name, tensor in tensors.items():
+        if EXPERT in name:
+            tensor.zero_()
+
+
 def test_quantized_sources_and_an_all_zero_expert(converted, qwen, tmp_path):
-    source = edited(qwen, tmp_path / "in", lambda all: [each.zero_() for name, each in all.items() if EXPERT in name])
+    source = edited(qwen, tmp_path / "in", zero_one_expert)
     for fmt in ("fp8", "fp8-block"):
         moeconv.quantize(source, tmp_path / fmt, format=fmt, **ON_GPU)
     for device in ("cuda", "cpu"):
@@ -60,10 +65,12 @@ def test_quantized_sources_and_an_all_zero_expert(converted, qwen, tmp_path):
 def test_pack_load_run_and_unpack(converted, tmp_path):
     source = converted("mxfp4", "gpt_oss")
     moeconv.pack(source, tmp_path / "packed", kernel="cutlass", **ON_GPU)
-    layer, model = moeconv.load_packed_layer(tmp_path / "packed", 1), open_model(source)
-    inputs = gaussian(32, 256, scale=1), *reversed(gaussian(32, 4, scale=1).float().softmax(-1).topk(2))
-    expected = routed_output(load_block(model, model.layers[1]).routed, *inputs)
-    assert relative_error(layer(*(each.cuda() for each in inputs)).cpu(), expected) < 0.06
+    layer = moeconv.load_packed_layer(tmp_path / "packed", 1)
+    model = open_model(source)
+    tokens = gaussian(32, 256, scale=1)
+    weights, ids = gaussian(32, 4, scale=1).float().softmax(-1).topk(2)
+    expected = routed_output(load_block(model, model.layers[1]).routed, tokens, ids, weights)
+    assert relative_error(layer(tokens.cuda(), ids.cuda(), weights.cuda()).cpu(), expected) < 0.06
     moeconv.unpack(tmp_path / "packed", tmp_path / "out")
     assert_same_tensors(load(tmp_path / "out"), load(source))
 
@@ -72,7 +79,8 @@ def test_an_update_reaches_a_captured_graph(qwen, converted):
     served = converted("fp8-block", kernel="cutlass", arch="sm90", packed=True)
     layer = moeconv.load_packed_layer(served, 1)
     inputs = gaussian(8, 256, scale=1).cuda(), torch.arange(16).view(8, 2).cuda() % 4, torch.ones(8, 2).cuda()
-    before, graph = layer(*inputs).clone(), torch.cuda.CUDAGraph()
+    before = layer(*inputs).clone()
+    graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         output = layer(*inputs)
     weights = {name: value.cuda() * (2 if "down" in name else 1) for name, value in load(qwen).items()}
@@ -83,13 +91,16 @@ def test_an_update_reaches_a_captured_graph(qwen, converted):
 
 
 def test_bench(converted, tmp_path):
-    result = CliRunner().invoke(
-        main, ["bench", str(converted("fp8-block")), "--tokens", "1,64", "--kernel", "cutlass", "-o", str(tmp_path)]
-    )
+    result = run("bench", converted("fp8-block"), "--tokens", "1,64", "--kernel", "cutlass", "-o", tmp_path)
     assert result.exit_code == 0, result.output
     timings = read_json(tmp_path, "bench.json")["timings"]
-    assert {each["kernel"][:2] for each in timings} == {"C3", "C1"} and (tmp_path / "bench.png").exists()
-    assert all(0 < each["error"] <= each["limit"] and min(each["microseconds"]) > 0 for each in timings)
+    print(result.output)
+    assert {timing["kernel"][:2] for timing in timings} == {"C3", "C1"}
+    assert {timing["name"] for timing in timings} == {"cutlass-fp8-block", "cutlass-bf16"}
+    assert (tmp_path / "bench.png").exists()
+    for timing in timings:
+        assert 0 < timing["error"] <= timing["limit"]
+        assert min(timing["microseconds"]) > 0
 
 
 def test_verify_reaches_the_kernel(qwen, converted):
@@ -101,24 +112,25 @@ def test_verify_reaches_the_kernel(qwen, converted):
 @pytest.mark.parametrize("name", ["one nan block scale", "swizzled mxfp8", "halves nvfp4", "two experts"])
 def test_verify_finds_on_a_gpu_what_it_finds_on_a_cpu(qwen, converted, name, tmp_path):
     case = (VALUES | AGAINST_SOURCE)[name]
-    assert case.code in {
-        each.code for each in moeconv.verify(case.build(converted, tmp_path), source=qwen, device="cuda").findings
-    }
+    result = moeconv.verify(case.build(converted, tmp_path), source=qwen, device="cuda")
+    assert case.code in {finding.code for finding in result.findings}
 
 
 def test_calibrating_and_evaluating(speaking, texts, tmp_path):
-    source, kl, short = speaking("qwen3_moe"), {}, {"sequence_length": 32, "device": "cuda"}
+    source = speaking("qwen3_moe")
+    short = {"sequence_length": 32, "device": "cuda"}
+
+    def evaluated(folder, **options):
+        return moeconv.evaluate(folder, source=source, text=texts[1], **options, **short).texts[0]
+
+    kl = {}
     for rounding in ("search", "gptq"):
-        given = {"calibration": texts[0], "samples": 150, "generated_samples": 2, "rounding": rounding}
-        report = moeconv.quantize(source, tmp_path / rounding, format="nvfp4", validate="kernel", **given, **short)
+        options = {"calibration": texts[0], "samples": 150, "generated_samples": 2, "rounding": rounding}
+        report = moeconv.quantize(source, tmp_path / rounding, format="nvfp4", validate="kernel", **options, **short)
         assert all(check.ran for check in report.checks)
-        kl[rounding] = (
-            moeconv.evaluate(report.output, source=source, text=texts[1], weights_only=True, **short).texts[0].kl.value
-        )
-    on_kernel, simulated = (
-        moeconv.evaluate(report.output, source=source, text=texts[1], kernel=each, **short).texts[0]
-        for each in ("auto", None)
-    )
+        kl[rounding] = evaluated(report.output, weights_only=True).kl.value
+    on_kernel = evaluated(report.output, kernel="auto")
+    simulated = evaluated(report.output)
     assert kl["gptq"] < kl["search"] and kl["gptq"] < simulated.kl.value
     assert on_kernel.activations.startswith("kernel") and on_kernel.kl.value == pytest.approx(kl["gptq"], rel=0.3)
     report = moeconv.quantize(

@@ -1,66 +1,92 @@
 """Faults to plant between the experts and the kernel, with the diagnosis that each deserves."""
 
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import torch
 
 from moeconv.kernels.packing import Packing
 from moeconv.kernels.steps import INTERLEAVE, SWIZZLE
 from moeconv.models.activation import Activation
-from moeconv.verification.checks.mistakes import each_matrix, exchange_nibbles, invert_global_scale
+from moeconv.verification.checks.mistakes import (
+    exchange_nibbles,
+    in_every_projection,
+    invert_global_scale,
+    without_steps,
+)
 
 
-def _kill_expert_two(packing, experts):
+def _unchanged(value):
+    return value
+
+
+@dataclass(frozen=True)
+class Fault:
+    diagnosis: str  # a pattern that the kernel check's error must match
+    change_experts: Callable = _unchanged
+    change_layout: Callable = _unchanged
+
+
+def _exchange_gate_and_up(experts):
+    return replace(experts, gate=experts.up, up=experts.gate)
+
+
+def _kill_expert_two(experts):
     codes = experts.down.codes.clone()
     codes.view(torch.uint8)[2] = 0
-    return packing, replace(experts, down=replace(experts.down, codes=codes))
+    return replace(experts, down=replace(experts.down, codes=codes))
 
 
-def _double_a_scale(packing, experts):
+def _double_the_scales_of_expert_two(experts):
     part = "block_scales" if experts.down.global_scale is None else "global_scale"
     scales = getattr(experts.down, part).clone()
-    scales[2] += 1 if scales.dtype == torch.uint8 else scales[2]
-    return packing, replace(experts, down=replace(experts.down, **{part: scales}))
+    if scales.dtype == torch.uint8:  # these are exponents
+        scales[2] += 1
+    else:
+        scales[2] *= 2
+    return replace(experts, down=replace(experts.down, **{part: scales}))
 
 
-def _toggle_swizzle(packing, experts):
-    scales = packing.layout.scales
-    scales = scales[:-2] if SWIZZLE[-1] in scales else (*scales, *SWIZZLE)
-    return replace(packing, layout=replace(packing.layout, scales=scales)), experts
-
-
-def _skip_interleave(packing, experts):
-    steps = {
-        part: tuple(each for each in getattr(packing.layout, part) if each is not INTERLEAVE)
-        for part in ("weights", "scales")
-    }
-    return replace(packing, layout=replace(packing.layout, **steps)), experts
+def _toggle_swizzle(layout):
+    if SWIZZLE[-1] in layout.scales:
+        return without_steps(layout, SWIZZLE)
+    return replace(layout, scales=(*layout.scales, *SWIZZLE))
 
 
 FAULTS = {
-    "halves": (lambda packing, e: (packing, replace(e, gate=e.up, up=e.gate)), "gate and up are exchanged"),
-    "dead": (_kill_expert_two, r"expert 2: .* 1 of the \d+ experts .* dead expert"),
-    "scale": (_double_a_scale, r"expert 2: .* 1 of the \d+ experts .* (2|1\.9\d+|2\.0\d+) times the reference"),
-    "nibbles": (lambda packing, e: (packing, each_matrix(e, exchange_nibbles)), "nibbles of each byte are exchanged"),
-    "reciprocal": (lambda packing, e: (packing, each_matrix(e, invert_global_scale)), "reciprocal"),
-    "swizzle": (_toggle_swizzle, "block scales (are swizzled|lack their swizzle)"),
-    "interleave": (_skip_interleave, "interleave-halves is missing"),
-    "activation": (None, "the activation is clamped-swiglu, not swiglu"),
+    "halves": Fault("gate and up are exchanged", change_experts=_exchange_gate_and_up),
+    "dead": Fault(r"expert 2: .* 1 of the \d+ experts .* dead expert", change_experts=_kill_expert_two),
+    "scale": Fault(
+        r"expert 2: .* 1 of the \d+ experts .* (2|1\.9\d+|2\.0\d+) times the reference",
+        change_experts=_double_the_scales_of_expert_two,
+    ),
+    "nibbles": Fault(
+        "nibbles of each byte are exchanged",
+        change_experts=lambda experts: in_every_projection(experts, exchange_nibbles),
+    ),
+    "reciprocal": Fault("reciprocal", change_experts=lambda experts: in_every_projection(experts, invert_global_scale)),
+    "swizzle": Fault("block scales (are swizzled|lack their swizzle)", change_layout=_toggle_swizzle),
+    "interleave": Fault(
+        "interleave-halves is missing", change_layout=lambda layout: without_steps(layout, [INTERLEAVE])
+    ),
+    "activation": Fault(
+        "the activation is clamped-swiglu, not swiglu",
+        change_experts=lambda experts: replace(experts, activation=Activation("clamped-swiglu")),
+    ),
 }
 
 
-def plant(monkeypatch, fault):
-    """Only what is packed for the kernel changes. Returns the pattern that the gate's error should match."""
-    change, diagnosis = FAULTS[fault]
+def plant(monkeypatch, name):
+    """Change only what the kernel check packs for the kernel. Return the pattern that its error must match."""
+    fault = FAULTS[name]
 
-    class Faulty(Packing):
+    class FaultyPacking(Packing):
         @classmethod
         def of(cls, layout, experts):
-            experts = experts if change else replace(experts, activation=Activation("clamped-swiglu"))
-            return super().of(layout, experts)
+            return super().of(fault.change_layout(layout), fault.change_experts(experts))
 
         def pack(self, experts):
-            return Packing.pack(*change(self, experts)) if change else super().pack(experts)
+            return super().pack(fault.change_experts(experts))
 
-    monkeypatch.setattr("moeconv.verification.checks.kernel.Packing", Faulty)
-    return diagnosis
+    monkeypatch.setattr("moeconv.verification.checks.kernel.Packing", FaultyPacking)
+    return fault.diagnosis

@@ -1,8 +1,9 @@
 """FlashInfer's flat functions in float32, written from their documented index maps and scale conventions.
 
-It shares nothing with moeconv's layouts or calls, and stands in for the kernels where there is no GPU.
+They share nothing with moeconv's layouts or calls, and stand in for the kernels where there is no GPU.
 """
 
+from dataclasses import dataclass
 from enum import IntEnum
 from functools import partial
 from types import SimpleNamespace
@@ -13,147 +14,262 @@ from tests.support.checkpoints import decode
 from tests.support.weights import quantized
 
 E4M3 = torch.float8_e4m3fn
+E2M1_GRID = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+DEEPSEEK_FP8 = 1  # Fp8QuantizationType
+BLOCK_MAJOR = 2  # WeightLayout
+
+
+class ActivationType(IntEnum):
+    Swiglu = 3
+    Relu2 = 6
+    GegluTanh = 8
+
+
+def round_up(size, multiple):
+    return size + -size % multiple
 
 
 def ungather(stack, source_of):
-    """Undo `out[j] = in[source_of(j)]`."""
+    """Undo `out[j] = in[source_of(j)]`, where j counts rows."""
     return stack[:, source_of(torch.arange(stack.shape[1])).argsort()]
 
 
 def unshuffle(stack, gated, tile=32):
     stack = ungather(stack, lambda j: j - j % tile + tile // 8 * (j % 8) + j % tile // 8)
-    return ungather(stack, lambda j: j // 2 + j % 2 * (len(j) // 2)) if gated else stack
+    if gated:
+        stack = ungather(stack, lambda j: j // 2 + j % 2 * (len(j) // 2))
+    return stack
 
 
 def unswizzle(scales, rows, columns):
-    r, c = torch.arange(rows)[:, None], torch.arange(columns)
-    at = 512 * (r // 128 * -(-columns // 4) + c // 4) + 16 * (r % 32) + 4 * (r % 128 // 32) + c % 4
-    return scales.view(torch.uint8).flatten(1)[:, at]
+    row = torch.arange(rows)[:, None]
+    column = torch.arange(columns)
+    tile = row // 128 * (round_up(columns, 4) // 4) + column // 4
+    offsets = 512 * tile + 16 * (row % 32) + 4 * (row % 128 // 32) + column % 4
+    return scales.view(torch.uint8).flatten(1)[:, offsets]
 
 
 def unblock(stack):
-    return stack.transpose(1, 2).flatten(2) if stack.ndim == 4 else stack
+    if stack.ndim == 4:
+        return stack.transpose(1, 2).flatten(2)
+    return stack
 
 
-def values(codes, scales=None):
-    """Decodes `[E, N, K]`. Scales with a row for each of the codes' rows are runs; others are 128x128."""
-    parts = [{"w.weight": matrix} for matrix in codes]
-    for part, scale in zip(parts, () if scales is None else scales, strict=False):
-        part["w.weight_scale"] = scale
-    return torch.stack([decode(part, "w") for part in parts]).float()
+def decoded(codes, scales=None):
+    """Decode `[E, N, K]`. Scales with a row for each row of codes cover runs, and others cover 128x128 blocks."""
+    matrices = []
+    for index, matrix in enumerate(codes):
+        parts = {"w.weight": matrix}
+        if scales is not None:
+            parts["w.weight_scale"] = scales[index]
+        matrices.append(decode(parts, "w"))
+    return torch.stack(matrices).float()
 
 
-def rounded(hidden, kind, scale):
-    """Between the GEMMs, in units of the static scale."""
-    if kind == "fp8":
-        return (hidden / scale).clamp(-448, 448).to(E4M3).float()
-    if kind == "nvfp4":
-        blocks = (hidden / scale).unflatten(-1, (-1, 16))
+def rounded(values, input_type, scale):
+    """Round a GEMM's input. The result is in units of the static scale."""
+    if input_type == "fp8":
+        return (values / scale).clamp(-448, 448).to(E4M3).float()
+    if input_type == "nvfp4":
+        blocks = (values / scale).unflatten(-1, (-1, 16))
         step = (blocks.abs().amax(-1, keepdim=True) / 6).clamp(2**-9, 448).to(E4M3).float()
-        grid = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
-        return (grid[((blocks / step).abs()[..., None] - grid).abs().argmin(-1)] * blocks.sign() * step).flatten(-2)
-    return quantized(hidden[None], "mxfp8").decode()[0] if kind == "mxfp8" else hidden.bfloat16().float()
+        nearest = ((blocks / step).abs()[..., None] - E2M1_GRID).abs().argmin(-1)
+        return (E2M1_GRID[nearest] * blocks.sign() * step).flatten(-2)
+    if input_type == "mxfp8":
+        return quantized(values[None], "mxfp8").decode()[0]
+    return values.bfloat16().float()
 
 
-def activate(first, kind, gate_unit, clamp):
-    """`first` is FC1's output, up then gate, in units that `gate_unit` turns into real ones."""
-    if kind == 6:
-        return (first * gate_unit).relu().square()
-    up, gate = first.chunk(2, -1)
+def activate(fc1_output, activation_type, gate_unit, clamp):
+    """FC1's output holds up and then gate, in units that `gate_unit` turns into real ones."""
+    if activation_type == ActivationType.Relu2:
+        return (fc1_output * gate_unit).relu().square()
+    up, gate = fc1_output.chunk(2, -1)
     alpha, beta, limit = clamp or (1.0, 0.0, torch.inf)
     gate = gate.clamp(max=limit) * gate_unit
-    if kind == 8:
+    if activation_type == ActivationType.GegluTanh:
         return up * gate / 2 * (1 + torch.tanh((2 / torch.pi) ** 0.5 * (gate + 0.044715 * gate**3)))
     return (up.clamp(-limit, limit) + beta) * gate * torch.sigmoid(alpha * gate)
 
 
-def mix(tokens, ids, weights, expert_output):
-    outputs = torch.stack([expert_output(expert, tokens) for expert in range(int(ids.max()) + 1)], 1)
-    return (outputs[torch.arange(len(ids))[:, None], ids.long()] * weights[..., None]).sum(1).bfloat16()
+def mix(ids, weights, expert_output):
+    """Sum each token's experts. `expert_output(expert)` gives that expert's output for all tokens."""
+    outputs = torch.stack([expert_output(expert) for expert in range(int(ids.max()) + 1)], 1)
+    routed = outputs[torch.arange(len(ids))[:, None], ids.long()]
+    return (routed * weights[..., None]).sum(1).bfloat16()
 
 
-def pick(tensor, expert, default):
-    return default if tensor is None else tensor[expert] if tensor.ndim else tensor
+def of_expert(tensor, expert, default):
+    if tensor is None:
+        return default
+    if tensor.ndim == 0:
+        return tensor
+    return tensor[expert]
 
 
-def cutlass_fused_moe(tokens, ids, weights, output, quant_scales, activation_type, input_sf=None, **given):
-    w1, w2 = (given[f"fc{at}_expert_weights"] for at in (1, 2))
-    w1, w2 = (each.view(torch.uint8) if each.dtype == torch.int64 else each for each in (w1, w2))
-    kind, alpha1, inverse2, alpha2, s1, s2 = "bf16", None, None, None, None, None
-    if given.get("use_mxfp8_act_scaling"):
-        assert given["swizzled_input_sf"] is False
-        kind, (s1, alpha1, s2, alpha2), tokens = "mxfp8", quant_scales, values(tokens[None], input_sf[None])[0]
-    elif len(quant_scales or ()) == 6:
-        kind, (inverse1, s1, alpha1, inverse2, s2, alpha2) = "nvfp4", quant_scales
-        tokens = rounded(tokens.float(), kind, 1 / inverse1)
-    elif tokens.dtype == E4M3:
-        kind, (alpha1, inverse2, alpha2, _) = "fp8", quant_scales
-    elif given.get("use_deepseek_fp8_block_scale"):
-        s1, s2 = quant_scales
-    if kind in ("mxfp8", "nvfp4"):
-        assert s1.dtype == s2.dtype == torch.int32
-        run, dtype = (16, E4M3) if kind == "nvfp4" else (32, torch.uint8)
-        s1, s2 = (unswizzle(s, w.shape[1], values(w[:1]).shape[2] // run).view(dtype) for s, w in ((s1, w1), (s2, w2)))
-    w1, w2 = values(w1, s1), values(w2, s2)
-
-    def expert_output(e, tokens):
-        first = tokens.float() @ w1[e].T * pick(alpha1, e, 1) + pick(given["fc1_expert_biases"], e, 0)
-        clamp = [given[f"swiglu_{name}"][e] for name in ("alpha", "beta", "limit") if "swiglu_alpha" in given]
-        hidden = rounded(activate(first, activation_type, 1, clamp), kind, 1 / pick(inverse2, e, 1))
-        return hidden @ w2[e].T * pick(alpha2, e, 1) + pick(given["fc2_expert_biases"], e, 0)
-
-    output.copy_(mix(tokens, ids, weights, expert_output))
+def clamp_of(expert, arguments, names):
+    if arguments.get(names[0]) is None:
+        return None
+    return [arguments[name][expert] for name in names]
 
 
-def trtllm(function, hidden_states, hidden_states_scale=None, topk_ids=None, routing_logits=None, **given):
-    assert given["num_experts"] % 4 == 0 and given["intermediate_size"] % 128 == 0
-    if topk_ids is None:
-        logits, ids = routing_logits.topk(given["top_k"])
-        weights = logits.softmax(-1)
-    else:
-        ids, weights = topk_ids >> 16, topk_ids.short().view(torch.bfloat16).float()
-    deepseek, fp4 = given.get("fp8_quantization_type") == 1, function == "fp4_block_scale"
-    kind = "bf16" if function == "bf16" else "fp8" if hidden_states_scale is None else "mxfp8"
-    kind = "nvfp4" if hidden_states.dtype == torch.uint8 else kind
-    scale_dtype = E4M3 if kind == "nvfp4" else torch.uint8
-    if deepseek:
-        tokens = hidden_states.float() * hidden_states_scale.T.repeat_interleave(128, 1)
-    elif hidden_states_scale is not None:
-        assert hidden_states_scale.dtype == (E4M3 if fp4 else torch.uint8) and hidden_states.shape[1] % 128 == 0
-        tokens = values(hidden_states[None], hidden_states_scale.view(scale_dtype)[None])[0]
-    else:
-        tokens = hidden_states.float()
+@dataclass
+class CutlassScales:
+    """What `quant_scales` holds."""
 
-    def gemm(name, gated):
-        codes, scales, bias = (given.get(f"{name}_{part}") for part in ("weights", "weights_scale", "bias"))
-        assert (codes.ndim == 4) == (given.get("weight_layout") == 2)
-        restore = partial(unshuffle, gated=gated and not deepseek, tile=16 if deepseek else 32)
-        restore = restore if given.get("use_shuffled_weight", True) else torch.clone
-        codes = restore(unblock(codes).view(torch.uint8)).view(codes.dtype)
-        if scales is not None and not deepseek:
-            scales = restore(unswizzle(scales, *scales.shape[1:])).view(scale_dtype)
-        assert bias is None or bias.dtype == torch.float32
-        if bias is not None and name == "gemm2":
-            assert fp4 or bias.shape[1] == tokens.shape[1], "gemm2_bias must be as wide as the padded hidden states"
-            count, rows = codes.shape[:2]
+    input_type: str = "bf16"
+    fc1_inverse_input: torch.Tensor | None = None
+    fc1_blocks: torch.Tensor | None = None
+    fc1_output: torch.Tensor | None = None
+    fc2_inverse_input: torch.Tensor | None = None
+    fc2_blocks: torch.Tensor | None = None
+    fc2_output: torch.Tensor | None = None
+
+
+def read_quant_scales(scales, tokens, arguments):
+    if arguments.get("use_mxfp8_act_scaling"):
+        fc1_blocks, fc1_output, fc2_blocks, fc2_output = scales
+        return CutlassScales(
+            "mxfp8", fc1_blocks=fc1_blocks, fc1_output=fc1_output, fc2_blocks=fc2_blocks, fc2_output=fc2_output
+        )
+    if scales is not None and len(scales) == 6:
+        return CutlassScales("nvfp4", *scales)
+    if tokens.dtype == E4M3:
+        fc1_output, fc2_inverse_input, fc2_output, _ = scales
+        return CutlassScales("fp8", fc1_output=fc1_output, fc2_inverse_input=fc2_inverse_input, fc2_output=fc2_output)
+    if arguments.get("use_deepseek_fp8_block_scale"):
+        fc1_blocks, fc2_blocks = scales
+        return CutlassScales(fc1_blocks=fc1_blocks, fc2_blocks=fc2_blocks)
+    return CutlassScales()
+
+
+def cutlass_weights(codes, block_scales, input_type):
+    if codes.dtype == torch.int64:
+        codes = codes.view(torch.uint8)
+    if input_type in ("mxfp8", "nvfp4"):
+        assert block_scales.dtype == torch.int32
+        block_width = 16 if input_type == "nvfp4" else 32
+        dtype = E4M3 if input_type == "nvfp4" else torch.uint8
+        _, rows, columns = decoded(codes[:1]).shape
+        block_scales = unswizzle(block_scales, rows, columns // block_width).view(dtype)
+    return decoded(codes, block_scales)
+
+
+def cutlass_fused_moe(tokens, ids, weights, output, quant_scales, activation_type, input_sf=None, **arguments):
+    scales = read_quant_scales(quant_scales, tokens, arguments)
+    if scales.input_type == "mxfp8":
+        assert arguments["swizzled_input_sf"] is False
+        tokens = decoded(tokens[None], input_sf[None])[0]
+    elif scales.input_type == "nvfp4":
+        tokens = rounded(tokens.float(), "nvfp4", 1 / scales.fc1_inverse_input)
+    fc1 = cutlass_weights(arguments["fc1_expert_weights"], scales.fc1_blocks, scales.input_type)
+    fc2 = cutlass_weights(arguments["fc2_expert_weights"], scales.fc2_blocks, scales.input_type)
+
+    def expert_output(expert):
+        fc1_output = tokens.float() @ fc1[expert].T * of_expert(scales.fc1_output, expert, 1)
+        fc1_output += of_expert(arguments["fc1_expert_biases"], expert, 0)
+        clamp = clamp_of(expert, arguments, ("swiglu_alpha", "swiglu_beta", "swiglu_limit"))
+        hidden = activate(fc1_output, activation_type, 1, clamp)
+        hidden = rounded(hidden, scales.input_type, 1 / of_expert(scales.fc2_inverse_input, expert, 1))
+        fc2_output = hidden @ fc2[expert].T * of_expert(scales.fc2_output, expert, 1)
+        return fc2_output + of_expert(arguments["fc2_expert_biases"], expert, 0)
+
+    output.copy_(mix(ids, weights, expert_output))
+
+
+class TrtllmCall:
+    """One call of a TRT-LLM-gen function, whose name has this stem."""
+
+    def __init__(self, stem, arguments):
+        self.stem = stem
+        self.arguments = arguments
+        self.is_fp4 = stem == "fp4_block_scale"
+        self.is_deepseek = arguments.get("fp8_quantization_type") == DEEPSEEK_FP8
+        if stem == "bf16":
+            self.input_type = "bf16"
+        elif arguments["hidden_states"].dtype == torch.uint8:
+            self.input_type = "nvfp4"
+        elif arguments.get("hidden_states_scale") is None:
+            self.input_type = "fp8"
+        else:
+            self.input_type = "mxfp8"
+        self.scale_dtype = E4M3 if self.input_type == "nvfp4" else torch.uint8
+        self.tokens = self.decoded_tokens()
+
+    def decoded_tokens(self):
+        codes = self.arguments["hidden_states"]
+        scales = self.arguments.get("hidden_states_scale")
+        if scales is None:
+            return codes.float()
+        if self.is_deepseek:
+            return codes.float() * scales.T.repeat_interleave(128, 1)
+        assert scales.dtype == (E4M3 if self.is_fp4 else torch.uint8)
+        assert codes.shape[1] % 128 == 0
+        return decoded(codes[None], scales.view(self.scale_dtype)[None])[0]
+
+    def routing(self):
+        packed = self.arguments.get("topk_ids")
+        if packed is not None:
+            return packed >> 16, packed.short().view(torch.bfloat16).float()
+        logits, ids = self.arguments["routing_logits"].topk(self.arguments["top_k"])
+        return ids, logits.softmax(-1)
+
+    def in_row_order(self, stack, gated):
+        if not self.arguments.get("use_shuffled_weight", True):
+            return stack
+        if self.is_deepseek:
+            return unshuffle(stack, gated=False, tile=16)
+        return unshuffle(stack, gated)
+
+    def weights(self, gemm, gated):
+        codes = self.arguments[f"{gemm}_weights"]
+        assert (codes.ndim == 4) == (self.arguments.get("weight_layout") == BLOCK_MAJOR)
+        codes = self.in_row_order(unblock(codes).view(torch.uint8), gated).view(codes.dtype)
+        scales = self.arguments.get(f"{gemm}_weights_scale")
+        if scales is not None and not self.is_deepseek:
+            scales = self.in_row_order(unswizzle(scales, *scales.shape[1:]), gated).view(self.scale_dtype)
+        return decoded(codes, scales)
+
+    def bias(self, gemm, weights, gated):
+        bias = self.arguments.get(f"{gemm}_bias")
+        if bias is None:
+            return None
+        assert bias.dtype == torch.float32
+        if gemm == "gemm2":
+            assert self.is_fp4 or bias.shape[1] == self.tokens.shape[1], "it must be as wide as the padded tokens"
+            count, rows, _ = weights.shape
             bias = bias.flatten()[: count * rows].view(count, rows)  # the GEMM has only its address
-        return values(codes, scales), None if bias is None else restore(bias)
+        return self.in_row_order(bias, gated)
 
-    (w1, b1), (w2, b2) = gemm("gemm1", given["activation_type"] != 6), gemm("gemm2", False)
-    plural = "scale" if fp4 else "scales"
-    out1, gate1, out2 = (given.get(f"output{at}_{plural}{end}_scalar") for at, end in ((1, ""), (1, "_gate"), (2, "")))
-    assert w2.shape[1] == -(-given.get("valid_hidden_size", tokens.shape[1]) // 128) * 128 or function == "bf16"
+    def output(self):
+        arguments = self.arguments
+        assert arguments["num_experts"] % 4 == 0
+        assert arguments["intermediate_size"] % 128 == 0
+        gated = arguments["activation_type"] != ActivationType.Relu2
+        fc1 = self.weights("gemm1", gated)
+        fc2 = self.weights("gemm2", gated=False)
+        fc1_bias = self.bias("gemm1", fc1, gated)
+        fc2_bias = self.bias("gemm2", fc2, gated=False)
+        hidden_size = arguments.get("valid_hidden_size", self.tokens.shape[1])
+        assert self.stem == "bf16" or fc2.shape[1] == round_up(hidden_size, 128)
+        word = "scale" if self.is_fp4 else "scales"
+        fc1_scale = arguments.get(f"output1_{word}_scalar")
+        gate_scale = arguments.get(f"output1_{word}_gate_scalar")
+        fc2_scale = arguments.get(f"output2_{word}_scalar")
 
-    def expert_output(e, tokens):
-        clamp = [
-            given[f"gemm1_{name}"][e]
-            for name in ("alpha", "beta", "clamp_limit")
-            if given.get("gemm1_alpha") is not None
-        ]
-        hidden = activate(tokens @ w1[e].T + pick(b1, e, 0), given["activation_type"], pick(gate1, e, 1), clamp)
-        return (rounded(hidden * pick(out1, e, 1), kind, 1) @ w2[e].T + pick(b2, e, 0)) * pick(out2, e, 1)
+        def expert_output(expert):
+            fc1_output = self.tokens @ fc1[expert].T + of_expert(fc1_bias, expert, 0)
+            clamp = clamp_of(expert, arguments, ("gemm1_alpha", "gemm1_beta", "gemm1_clamp_limit"))
+            hidden = activate(fc1_output, arguments["activation_type"], of_expert(gate_scale, expert, 1), clamp)
+            hidden = rounded(hidden * of_expert(fc1_scale, expert, 1), self.input_type, 1)
+            return (hidden @ fc2[expert].T + of_expert(fc2_bias, expert, 0)) * of_expert(fc2_scale, expert, 1)
 
-    return [mix(tokens, ids, weights, expert_output)[:, : given.get("valid_hidden_size")]]
+        ids, weights = self.routing()
+        return mix(ids, weights, expert_output)[:, :hidden_size]
+
+
+def trtllm_moe(stem, **arguments):
+    return [TrtllmCall(stem, arguments).output()]
 
 
 class FusedMoe(SimpleNamespace):
@@ -162,10 +278,13 @@ class FusedMoe(SimpleNamespace):
         raise RuntimeError("cuTile requires cuda-tile, which is not simulated")
 
 
-def simulated_flashinfer():
-    names = ("bf16", "fp8_per_tensor_scale", "fp8_block_scale", "fp4_block_scale")
-    functions = {f"trtllm_{name}{routed}_moe": partial(trtllm, name) for name in names for routed in ("", "_routed")}
-    activations = IntEnum("ActivationType", {"Swiglu": 3, "Relu2": 6, "GegluTanh": 8})
-    return SimpleNamespace(
-        fused_moe=FusedMoe(cutlass_fused_moe=cutlass_fused_moe, ActivationType=activations, **functions)
-    )
+def simulated_modules():
+    """Return stand-ins for FlashInfer's modules, by their names in `sys.modules`."""
+    fused_moe = FusedMoe(cutlass_fused_moe=cutlass_fused_moe, ActivationType=ActivationType)
+    for stem in ("bf16", "fp8_per_tensor_scale", "fp8_block_scale", "fp4_block_scale"):
+        setattr(fused_moe, f"trtllm_{stem}_moe", partial(trtllm_moe, stem))
+        setattr(fused_moe, f"trtllm_{stem}_routed_moe", partial(trtllm_moe, stem))
+    return {
+        "flashinfer": SimpleNamespace(fused_moe=fused_moe),
+        "flashinfer.jit": SimpleNamespace(fused_moe=SimpleNamespace()),
+    }

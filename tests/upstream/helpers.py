@@ -1,6 +1,7 @@
 """Each kernel's bytes from FlashInfer's own helpers. Run this module to print the known answers."""
 
 import json
+from typing import NamedTuple
 
 import flashinfer
 import torch
@@ -8,21 +9,31 @@ from flashinfer import fused_moe
 from flashinfer.fused_moe import core, prepare
 
 from tests.support.experts import digest
-from tests.support.layout_cases import CASES, experts_of
+from tests.support.layout_cases import CASES
+
+
+class Tensors(NamedTuple):
+    """The weights and block scales of FC1 and FC2, under FlashInfer's names for them."""
+
+    w1: torch.Tensor
+    w1_scale: torch.Tensor | None
+    w2: torch.Tensor
+    w2_scale: torch.Tensor | None
 
 
 def up_then_gate(experts):
-    """FC1's weights and scales, then FC2's, as FlashInfer's helpers take them."""
+    """Return the tensors as FlashInfer's helpers take them."""
+    halves = [stack for stack in (experts.up, experts.gate) if stack is not None]
+    if isinstance(experts.up, torch.Tensor):
+        return Tensors(torch.cat(halves, 1), None, experts.down, None)
+    codes = torch.cat([half.codes for half in halves], 1)
+    if experts.up.block_scales is None:
+        return Tensors(codes, None, experts.down.codes, None)
+    scales = torch.cat([half.block_scales for half in halves], 1)
+    return Tensors(codes, scales, experts.down.codes, experts.down.block_scales)
 
-    def joined(part, *stacks):
-        parts = [getattr(stack, part, stack if part == "codes" else None) for stack in stacks if stack is not None]
-        return None if parts[0] is None else torch.cat(parts, 1)
 
-    halves = [(experts.up, experts.gate), (experts.down,)]
-    return [joined(part, *stacks) for stacks in halves for part in ("codes", "block_scales")]
-
-
-def each_expert(function, stack, *arguments):
+def for_each_expert(function, stack, *arguments):
     return torch.stack([function(matrix, *arguments) for matrix in stack.view(torch.uint8)])
 
 
@@ -31,60 +42,82 @@ def swizzle(scales):
 
 
 def shuffle(stack, interleave):
-    stack = each_expert(core.reorder_rows_for_gated_act_gemm, stack) if interleave else stack
-    return each_expert(flashinfer.shuffle_matrix_a, stack, 128)
+    if interleave:
+        stack = for_each_expert(core.reorder_rows_for_gated_act_gemm, stack)
+    return for_each_expert(flashinfer.shuffle_matrix_a, stack, 128)
 
 
-def cutile(kernel, experts):
-    w1, s1, w2, s2 = up_then_gate(experts)
-    kind = fused_moe.ActivationType.Swiglu if experts.activation.gated else fused_moe.ActivationType.Relu2
-    sizes = {"num_local_experts": 2, "hidden_size": experts.hidden, "intermediate_size": experts.intermediate}
-    sizes["activation_type"] = kind
+def cutile_view(kernel, experts):
+    w1, w1_scale, w2, w2_scale = up_then_gate(experts)
+    activation = fused_moe.ActivationType.Swiglu if experts.activation.gated else fused_moe.ActivationType.Relu2
+    options = {
+        "num_local_experts": 2,
+        "hidden_size": experts.hidden,
+        "intermediate_size": experts.intermediate,
+        "activation_type": activation,
+    }
     if kernel.weights is None:
-        return prepare.prepare_cutile_bf16_weights(w1, w2, **sizes)
-    g1, g2 = experts.up.global_scale, experts.down.global_scale
+        return prepare.prepare_cutile_bf16_weights(w1, w2, **options)
+    w1_global = experts.up.global_scale
+    w2_global = experts.down.global_scale
     if kernel.weights == "fp8":
-        return prepare.prepare_cutile_fp8_weights(w1, g1, w2, g2, block_scaled=False, **sizes)
+        return prepare.prepare_cutile_fp8_weights(w1, w1_global, w2, w2_global, block_scaled=False, **options)
     if kernel.weights == "mxfp8":
-        return prepare.prepare_cutile_fp8_weights(w1, s1, w2, s2, block_scaled=True, **sizes)
+        return prepare.prepare_cutile_fp8_weights(w1, w1_scale, w2, w2_scale, block_scaled=True, **options)
     # It swizzles the scales unless the device is an SM89 or SM90 GPU.
-    sizes["device"] = "cuda" if 90 in kernel.archs else "cpu"
+    options["device"] = "cuda" if 90 in kernel.archs else "cpu"
     if kernel.weights == "nvfp4":
-        return prepare.prepare_cutile_nvfp4_weights(w1, s1, g1, w2, s2, g2, **sizes)
-    return prepare.prepare_cutile_mxfp4_weights(w1, s1, w2, s2, **sizes)
+        return prepare.prepare_cutile_nvfp4_weights(w1, w1_scale, w1_global, w2, w2_scale, w2_global, **options)
+    return prepare.prepare_cutile_mxfp4_weights(w1, w1_scale, w2, w2_scale, **options)
 
 
 def needs_hopper(case):
-    return CASES[case][0].id in ("C4", "U4", "U5")
+    return case.kernel.id in ("C4", "U4", "U5")
 
 
 def upstream_digest(case):
-    (kernel, hidden, intermediate, gated), experts = CASES[case], experts_of(case)
-    w1, s1, w2, s2 = up_then_gate(experts)
-    if kernel.backend == "cutile":
-        view = cutile(kernel, experts)
-        w1, w2 = view["w1"], view["w2"]
-        s1, s2 = (None, None) if s1 is None else (view["w1_scale"], view["w2_scale"])
-    elif kernel.id == "C4":
-        w1, w2 = (fused_moe.interleave_moe_weights_for_sm90_mixed_gemm(each.cuda(), "fp4") for each in (w1, w2))
-        s1, s2 = map(fused_moe.interleave_moe_scales_for_sm90_mixed_gemm, (s1, s2))
-    elif kernel.id in ("C5", "C6", "C7"):
-        s1, s2 = swizzle(s1), swizzle(s2)
-    elif kernel.id in ("T2-shuffled", "T2-blocked"):
-        w1, w2 = (each_expert(flashinfer.shuffle_matrix_a, each, 64) for each in (w1, w2))
-    elif kernel.id in ("T1", "T4"):
-        w1, w2 = shuffle(w1, gated), shuffle(w2, False)
-    elif kernel.id in ("T3", "T5", "T6"):
+    return digest(tensor for tensor in upstream_tensors(case) if tensor is not None)
+
+
+def upstream_tensors(case):
+    experts = case.experts()
+    canonical = up_then_gate(experts)
+    if case.kernel.provider == "cutile":
+        view = cutile_view(case.kernel, experts)
+        if canonical.w1_scale is None:
+            return Tensors(view["w1"], None, view["w2"], None)
+        return Tensors(view["w1"], view["w1_scale"], view["w2"], view["w2_scale"])
+
+    if case.kernel.id in ("T3", "T5", "T6"):
         padded = core.pad_trtllm_moe_weights(
-            w1, s1, w2, s2, hidden, intermediate, is_gated_act=gated, hidden_alignment=256
+            *canonical, case.hidden, case.intermediate, is_gated_act=case.gated, hidden_alignment=256
         )
-        w1, s1 = shuffle(padded.gemm1_weights, gated), swizzle(shuffle(padded.gemm1_weights_scale, gated))
-        w2, s2 = shuffle(padded.gemm2_weights, False), swizzle(shuffle(padded.gemm2_weights_scale, False))
-    if kernel.id in ("T1", "T2-blocked"):
-        w1, w2 = (each_expert(core.convert_to_block_layout, each, 128) for each in (w1, w2))
-    return digest(part for part in (w1, s1, w2, s2) if part is not None)
+        canonical = Tensors(
+            padded.gemm1_weights, padded.gemm1_weights_scale, padded.gemm2_weights, padded.gemm2_weights_scale
+        )
+    w1, w1_scale = upstream_matrix(case.kernel.id, canonical.w1, canonical.w1_scale, interleave=case.gated)
+    w2, w2_scale = upstream_matrix(case.kernel.id, canonical.w2, canonical.w2_scale, interleave=False)
+    return Tensors(w1, w1_scale, w2, w2_scale)
+
+
+def upstream_matrix(kernel_id, weight, scales, interleave):
+    if kernel_id == "C4":
+        weight = fused_moe.interleave_moe_weights_for_sm90_mixed_gemm(weight.cuda(), "fp4")
+        scales = fused_moe.interleave_moe_scales_for_sm90_mixed_gemm(scales)
+    elif kernel_id in ("C5", "C6", "C7"):
+        scales = swizzle(scales)
+    elif kernel_id in ("T2-shuffled", "T2-blocked"):
+        weight = for_each_expert(flashinfer.shuffle_matrix_a, weight, 64)
+    elif kernel_id in ("T1", "T4"):
+        weight = shuffle(weight, interleave)
+    elif kernel_id in ("T3", "T5", "T6"):
+        weight = shuffle(weight, interleave)
+        scales = swizzle(shuffle(scales, interleave))
+    if kernel_id in ("T1", "T2-blocked"):
+        weight = for_each_expert(core.convert_to_block_layout, weight, 128)
+    return weight, scales
 
 
 if __name__ == "__main__":
     cases = [case for case in CASES if torch.cuda.is_available() or not needs_hopper(case)]
-    print(json.dumps({case: upstream_digest(case) for case in cases}, indent=2))
+    print(json.dumps({case.key: upstream_digest(case) for case in cases}, indent=2))

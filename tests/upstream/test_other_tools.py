@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import moeconv
-from tests.support.checkpoints import EXPERT, declaration, load
+from tests.support.checkpoints import EXPERT, load, read_json
 
 UP = f"{EXPERT}.up_proj"
 
@@ -13,9 +13,8 @@ def assert_decodes_to(folder, expected, source, tmp_path):
     moeconv.dequantize(folder, tmp_path / "bf16", device="cpu")
     # They round some products in BF16, where we round once.
     torch.testing.assert_close(load(tmp_path / "bf16")[f"{UP}.weight"].float(), expected.float(), rtol=2**-7, atol=0)
-    assert not [
-        each for each in moeconv.verify(folder, source=source, device="cpu").findings if each.severity == "fault"
-    ]
+    findings = moeconv.verify(folder, source=source, device="cpu").findings
+    assert not [finding for finding in findings if finding.severity == "fault"]
 
 
 @pytest.mark.parametrize("scheme", ["FP8_BLOCK", "FP8_DYNAMIC", "MXFP8", "NVFP4A16", "MXFP4A16"])
@@ -24,9 +23,10 @@ def test_llm_compressor(qwen, scheme, tmp_path):
     from compressed_tensors.compressors import BaseCompressor
     from compressed_tensors.quantization import QuantizationScheme
 
-    folder, ignore = tmp_path / "theirs", ["re:.*mlp.gate$", "re:.*embed_tokens", "re:.*norm", "lm_head"]
+    folder = tmp_path / "quantized"
+    ignore = ["re:.*mlp.gate$", "re:.*embed_tokens", "re:.*norm", "lm_head"]
     llmcompressor.model_free_ptq(qwen, folder, scheme=scheme, ignore=ignore, device="cpu")
-    config = declaration(folder)
+    config = read_json(folder)["quantization_config"]
     parts = {name.removeprefix(f"{UP}."): value for name, value in load(folder).items() if name.startswith(f"{UP}.")}
     group = QuantizationScheme.model_validate(next(iter(config["config_groups"].values())))
     expected = BaseCompressor.get_value_from_registry(config["format"]).decompress(parts, group)["weight"]
@@ -41,14 +41,16 @@ def test_modelopt(family, preset, tmp_path):
     from modelopt.torch.quantization import qtensor
     from transformers import AutoModelForCausalLM
 
-    source, folder = family("qwen3_moe")[0], tmp_path / "theirs"
+    source = family("qwen3_moe")[0]
+    folder = tmp_path / "quantized"
     model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.bfloat16, experts_implementation="eager").cuda()
     ids = torch.randint(128, (4, 32), generator=torch.Generator().manual_seed(0)).cuda()
     export_hf_checkpoint(mtq.quantize(model, getattr(mtq, preset), lambda model: model(ids)), export_dir=folder)
     stored = load(folder)
-    kind = getattr(qtensor, f"{preset.partition('_')[0]}QTensor")
+    tensor_class = getattr(qtensor, f"{preset.partition('_')[0]}QTensor")
     scales = {"scale": stored[f"{UP}.weight_scale"]}
     if f"{UP}.weight_scale_2" in stored:
         scales |= {"double_scale": stored[f"{UP}.weight_scale_2"], "block_sizes": {-1: 16}}
-    expected = kind(torch.Size([128, 256]), torch.float32, stored[f"{UP}.weight"]).dequantize(torch.float32, **scales)
+    weight = tensor_class(torch.Size([128, 256]), torch.float32, stored[f"{UP}.weight"])
+    expected = weight.dequantize(torch.float32, **scales)
     assert_decodes_to(folder, expected, source, tmp_path)

@@ -1,21 +1,22 @@
-"""Draws time against token count, a colour per kernel."""
+"""Draws time against token count, with a colour for each kernel."""
 
 from pathlib import Path
 
 from moeconv.evaluation.bench.timing import Timing
 
 
-def draw(timings: list[Timing], counts: list[int], title: str, path: Path) -> None:
+def draw(timings: list[Timing], token_counts: list[int], title: str, path: Path) -> None:
+    """Save the plot at `path`. This raises `ImportError` without matplotlib."""
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(9, 5.5), dpi=130, layout="constrained")
     axes = figure.subplots()
-    kernels = list(dict.fromkeys(each.kernel for each in timings))
-    for each in timings:
-        style = "o-" if each.tactic == "tuned" else "x--"
-        label = f"{each.kernel}, {each.tactic}"
-        axes.loglog(counts, each.microseconds, style, color=f"C{kernels.index(each.kernel)}", label=label)
-    axes.set_xticks(counts, [str(count) for count in counts])
+    names = list(dict.fromkeys(timing.name for timing in timings))
+    for timing in timings:
+        style = "o-" if timing.tactic == "tuned" else "x--"
+        color = f"C{names.index(timing.name)}"  # matplotlib's name for a colour of its cycle
+        axes.loglog(token_counts, timing.microseconds, style, color=color, label=f"{timing.name}, {timing.tactic}")
+    axes.set_xticks(token_counts, [str(count) for count in token_counts])
     axes.set_xticks([], minor=True)
     axes.set(xlabel="Tokens", ylabel="Microseconds per call")
     axes.set_title(title, parse_math=False)

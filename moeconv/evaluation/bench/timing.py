@@ -1,138 +1,116 @@
 """Times one kernel with its default tactic and its tuned one, and checks what each computes."""
 
-import statistics
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Literal
 
 import torch
 from torch import Tensor
 
-from moeconv.kernels.flashinfer.failures import KernelUnavailable, calling, failures_explained
+from moeconv.evaluation.bench.workload import Workload
+from moeconv.kernels.failures import KernelUnavailable, calling, failures_explained
 from moeconv.kernels.kernel import Kernel
 from moeconv.kernels.layer import PackedLayer
-from moeconv.kernels.packing import Packing
 from moeconv.models.experts import ExpertWeights
-from moeconv.models.families.structure import Layer
-from moeconv.models.model import Model
-from moeconv.models.reference.block import route
-from moeconv.models.reference.moe import expert_outputs, hidden_states
-from moeconv.models.routing import Router
 from moeconv.numerics.formats import all_formats
-from moeconv.numerics.tensor import Matrices, dequantize
+from moeconv.numerics.tensor import Matrices
 
-# The gate's tolerances are for inputs that need no rounding. These are rounded too.
-_INPUT_ROUNDING = 1.5
-_REPEATS = 25
-_CACHE_FLUSH_BYTES = 128 * 2**20
+Tactic = Literal["default", "tuned"]
+
+# The kernel check's tolerances are for tokens that need no rounding. These are rounded too.
+_INPUT_ROUNDING_FACTOR = 1.5
+# The kernel's FC2 input may be a little larger than the reference's, and must not be clipped.
+_HEADROOM = 1.25
+# This stands for an error that is not finite, which JSON cannot hold.
+_HUGE_ERROR = 1e9
 
 
 @dataclass(frozen=True)
 class Timing:
-    kernel: str
-    tactic: str  # "default" or "tuned"
-    microseconds: list[float]  # by token count
-    error: float  # the worst relative L2 error, over the token counts
+    """One tactic of one kernel. The fields are keys in `bench.json`."""
+
+    kernel: str  # its label, which starts with its id
+    tactic: Tactic
+    microseconds: list[float]  # for each token count
+    error: float  # the worst relative L2 error over the token counts
     limit: float
+    name: str
 
-
-@dataclass(frozen=True)
-class Workload:
-    """Normal tokens under the layer's own norm, routed by its own router. Zeros would tune the wrong tile."""
-
-    counts: list[int]
-    tokens: Tensor
-    ids: Tensor
-    weights: Tensor
-    expected: Tensor
-    hidden_amax: float
-
-    @classmethod
-    def of(
-        cls, model: Model, layer: Layer, router: Router, experts: ExpertWeights[Matrices], counts: list[int]
-    ) -> "Workload":
-        device = experts.up.device
-        noise = torch.randn(max(counts), router.weight.shape[1], generator=torch.Generator().manual_seed(0)).to(device)
-        gain = model.read(f"{layer.name}.{model.family.norm}.weight", device)
-        tokens = noise if gain is None else noise * (gain + (model.family.norm_gain == "one-plus-weight"))
-        ids, weights = route(router, tokens)
-        for name in model.family.latent[:1]:
-            if (latent := model.read(f"{layer.name}.{model.family.block}.{name}.weight", device)) is not None:
-                tokens = tokens @ latent.T
-        tokens, weights = tokens.bfloat16(), weights.bfloat16().float()
-        expected, amax = torch.zeros_like(tokens, dtype=torch.float32), 0.0
-        for expert in ids.unique().tolist():  # one at a time: a whole layer in float32 may not fit
-            token, slot = torch.where(ids == expert)
-            one = experts.map_tensors(lambda tensor: tensor[expert, None]).map(dequantize)  # noqa: B023
-            expected.index_add_(0, token, expert_outputs(one, tokens[token][None])[0] * weights[token, slot, None])
-            amax = max(amax, float(hidden_states(one, tokens[token][None]).abs().max()))
-        return cls(counts, tokens, ids.int(), weights, expected, amax)
-
-    def inputs(self, count: int) -> tuple[Tensor, Tensor, Tensor]:
-        return self.tokens[:count], self.ids[:count], self.weights[:count]
+    @property
+    def is_right(self) -> bool:
+        return self.error <= self.limit
 
 
 def time_kernel(
-    kernel: Kernel, experts: ExpertWeights[Matrices], workload: Workload, cache: Path
+    kernel: Kernel, experts: ExpertWeights[Matrices], workload: Workload, folder: Path
 ) -> tuple[list[Timing], list[str]]:
-    """The timings that succeeded, and notes on those that a known limit prevented. Any other failure is raised."""
-    timings: list[Timing] = []
-    try:
-        with calling(kernel):
-            from flashinfer import autotune
-            from flashinfer.autotuner import AutoTuner
+    """Return the timings that succeeded, and a note on any that a known limit prevented.
 
+    Any other failure is raised. The kernel's autotuner saves its cache in `folder`.
+    """
+    autotuner = kernel.caller.autotuner
+    timings = []
+    try:
+        if autotuner is not None:
+            with calling(kernel):
+                autotuner.reset()
         with failures_explained(kernel):
             layer = _packed_for(workload, kernel, experts)
-            AutoTuner.get().clear_cache()
             timings.append(_measure(layer, "default", workload))
-            layer = replace(layer, runners={})  # a runner remembers its tactic
-            buckets = tuple(workload.counts)
-            with autotune(True, cache=str(cache), tuning_buckets=buckets):
-                for count in workload.counts:
-                    layer(*workload.inputs(count))
-            if not AutoTuner.get().profiling_cache:  # it logs a tactic's failure, and goes on with the default
-                raise KernelUnavailable("FlashInfer could time no tactic. FLASHINFER_LOGGING_LEVEL=debug shows why.")
-            with autotune(False, tuning_buckets=buckets):
-                timings.append(_measure(layer, "tuned", workload))
+            if autotuner is not None:
+                layer = replace(layer, runners={})  # a runner remembers its tactic
+                batches = {count: workload.batch(count) for count in workload.token_counts}
+                with autotuner.tuned(layer, batches, folder / autotuner.cache_file):
+                    timings.append(_measure(layer, "tuned", workload))
     except KernelUnavailable as cause:
-        return timings, [f"{kernel.id} could not be tuned: {cause}" if timings else f"{cause}."]
+        if timings:
+            return timings, [f"{kernel.name} could not be tuned: {cause}"]
+        return [], [f"{cause}."]
     return timings, []
 
 
 def _packed_for(workload: Workload, kernel: Kernel, experts: ExpertWeights[Matrices]) -> PackedLayer:
-    packing = Packing.of(kernel.layout, experts)
-    layer = PackedLayer(kernel, packing, packing.pack(experts), workload.ids.shape[1])
+    """Pack the experts, with input scales that suit the workload if the kernel needs any."""
+    layer = PackedLayer.of(kernel, experts, top_k=workload.inputs.ids.shape[1])
     if kernel.static_inputs:
         largest = all_formats()[kernel.inputs].coding.largest
-        layer.tensors["fc1_input_scale"] = layer.per_expert(float(workload.tokens.abs().max()) / largest)
-        layer.tensors["fc2_input_scale"] = layer.per_expert(max(workload.hidden_amax, 1e-6) * 1.25 / largest)
+        layer.tensors["fc1_input_scale"] = layer.per_expert(float(workload.inputs.tokens.abs().max()) / largest)
+        layer.tensors["fc2_input_scale"] = layer.per_expert(max(workload.hidden_amax, 1e-6) * _HEADROOM / largest)
     return layer
 
 
-def _measure(layer: PackedLayer, tactic: str, workload: Workload) -> Timing:
-    times, errors = [], []
-    for count in workload.counts:
-        call, expected = partial(layer, *workload.inputs(count)), workload.expected[:count]
-        errors.append(float(((call() - expected).norm() / expected.norm().clamp(min=1e-30)).nan_to_num(1e9, 1e9)))
+def _measure(layer: PackedLayer, tactic: Tactic, workload: Workload) -> Timing:
+    times = []
+    errors = []
+    for count in workload.token_counts:
+        call = partial(layer, *workload.batch(count))
+        expected = workload.expected[:count]
+        # This first call also compiles the kernel, which cannot happen while a graph is captured.
+        error = (call() - expected).norm() / expected.norm().clamp(min=1e-30)
+        errors.append(float(error.nan_to_num(nan=_HUGE_ERROR, posinf=_HUGE_ERROR)))
         times.append(_microseconds(call, expected.device))
-    return Timing(layer.kernel.label, tactic, times, max(errors), layer.kernel.tolerance * _INPUT_ROUNDING)
+    return Timing(
+        kernel=layer.kernel.label,
+        tactic=tactic,
+        microseconds=times,
+        error=max(errors),
+        limit=layer.kernel.tolerance * _INPUT_ROUNDING_FACTOR,
+        name=layer.kernel.name,
+    )
 
 
 def _microseconds(call: Callable[[], Tensor], device: torch.device) -> float:
-    """The median replay of a CUDA graph, as an engine runs it, with the weights out of the GPU's cache."""
+    """Return the median time of the call as a CUDA graph, which is how an engine runs it.
+
+    `do_bench` clears the GPU's cache before each replay, as the other layers of a model would.
+    """
+    from triton.testing import do_bench
+
     with torch.cuda.device(device):
-        graph, flush = torch.cuda.CUDAGraph(), torch.empty(_CACHE_FLUSH_BYTES, dtype=torch.uint8, device=device)
+        graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
             call()
-        times = []
-        for _ in range(_REPEATS):
-            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-            flush.zero_()
-            start.record()
-            graph.replay()
-            end.record()
-            end.synchronize()
-            times.append(start.elapsed_time(end) * 1000)
-    return statistics.median(times)
+        milliseconds = do_bench(graph.replay, return_mode="median")
+    return float(milliseconds) * 1000

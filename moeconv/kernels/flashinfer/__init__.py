@@ -1,1 +1,4 @@
-"""Calls FlashInfer's kernels."""
+"""FlashInfer's kernels, with one module for each provider.
+
+Planning reads the providers' table rows, so those modules import torch and FlashInfer only inside their functions.
+"""

@@ -1,77 +1,201 @@
-"""Calls `cutlass_fused_moe`."""
+"""FlashInfer's CUTLASS kernels, which all go through `cutlass_fused_moe`."""
 
-from typing import Any
+from __future__ import annotations
 
-import torch
-from torch import Tensor
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
-from moeconv.kernels.inputs import quantize_inputs
-from moeconv.kernels.kernel import ACTIVATION_TYPES, Kernel
-from moeconv.kernels.layer import PackedLayer
-from moeconv.kernels.packing import MATRICES
+from moeconv.kernels.archs import ARCHS, BLACKWELL, SM10X
+from moeconv.kernels.flashinfer.library import ACTIVATION_TYPES, FlashInferCaller
+from moeconv.kernels.kernel import Kernel
+from moeconv.kernels.layout import MATRICES, Layout
+from moeconv.kernels.steps import FOLD_SM90, MIX_SM90, SWIZZLE
 
+if TYPE_CHECKING:
+    from torch import Tensor
 
-def missing(device: torch.device) -> str | None:
-    return None
+    from moeconv.kernels.layer import Batch, PackedLayer
 
-
-def first_call(kernel: Kernel, arch: int) -> str | None:
-    from flashinfer.jit import fused_moe as jit
-
-    generate = getattr(jit, f"gen_cutlass_fused_moe_sm{arch}_module", None)
-    if generate and ((module := generate()).is_aot or module.is_compiled):
-        return None
-    return (
-        "FlashInfer compiles its CUTLASS kernels on first use, which can take an hour. "
-        "`flashinfer download-kernels --mode minimal` fetches them ready-made; --validate weights goes without."
-    )
+first_call = None  # SHIM: test_geglu.py patches this. The `simulated` fixture now makes that needless.
 
 
-def entry_points(layer: PackedLayer) -> list[str]:
-    return ["cutlass_fused_moe"]
+class CutlassCaller(FlashInferCaller):
+    """A kernel's `options` are further keyword arguments of the call."""
 
+    provider = "cutlass"
 
-def arguments(layer: PackedLayer) -> dict[str, Any]:
-    tensors, activation = layer.tensors, layer.packing.activation
-    result = {
-        "output_dtype": torch.bfloat16,
-        "quant_scales": _quant_scales(layer),
-        "activation_type": ACTIVATION_TYPES[activation.kind],
-        **layer.kernel.options,
-    }
-    for matrix in MATRICES:
-        weight = tensors[f"{matrix}_weight"]
-        # The dtype selects the kernel: int64 means FP4 on Blackwell, and uint8 FP4 on Hopper.
-        as_words = weight.dtype == torch.uint8 and layer.kernel.inputs != "bf16"
-        result[f"{matrix}_expert_weights"] = weight.view(torch.int64) if as_words else weight
-        result[f"{matrix}_expert_biases"] = tensors.get(f"{matrix}_bias")
-    if activation.kind == "clamped-swiglu":
-        result |= {f"swiglu_{name}": layer.per_expert(vars(activation)[name]) for name in ("alpha", "beta", "limit")}
-    return result
+    def first_call_warning(self, kernel: Kernel, arch: int | None) -> str | None:
+        from flashinfer.jit import fused_moe as jit
+
+        describe_module = getattr(jit, f"gen_cutlass_fused_moe_sm{arch}_module", None)
+        if describe_module is not None:
+            module = describe_module()
+            if module.is_aot or module.is_compiled:
+                return None
+        return (
+            "FlashInfer compiles its CUTLASS kernels on first use, which can take an hour. "
+            "`flashinfer download-kernels --mode minimal` fetches them ready-made; --validate weights goes without."
+        )
+
+    def entry_points(self, layer: PackedLayer) -> list[str]:
+        return ["cutlass_fused_moe"]
+
+    def arguments(self, layer: PackedLayer) -> dict[str, Any]:
+        import torch
+
+        activation = layer.packing.activation
+        arguments = {
+            "output_dtype": torch.bfloat16,
+            "quant_scales": _quant_scales(layer),
+            "activation_type": ACTIVATION_TYPES[activation.kind],
+            **layer.kernel.options,
+        }
+        for matrix in MATRICES:
+            weight = layer.tensors[f"{matrix}_weight"]
+            # The dtype selects the kernel: int64 means FP4 on Blackwell, and uint8 means FP4 on Hopper.
+            if weight.dtype == torch.uint8 and layer.kernel.inputs != "bf16":
+                weight = weight.view(torch.int64)
+            arguments[f"{matrix}_expert_weights"] = weight
+            arguments[f"{matrix}_expert_biases"] = layer.tensors.get(f"{matrix}_bias")
+        if activation.kind == "clamped-swiglu":
+            arguments["swiglu_alpha"] = layer.per_expert(activation.alpha)
+            arguments["swiglu_beta"] = layer.per_expert(activation.beta)
+            arguments["swiglu_limit"] = layer.per_expert(activation.limit)
+        return arguments
+
+    def run(self, layer: PackedLayer, function: str, batch: Batch) -> Tensor:
+        import torch
+        from flashinfer import fused_moe
+
+        from moeconv.kernels.inputs import quantize_inputs
+
+        arguments = dict(layer.arguments)
+        arguments["activation_type"] = fused_moe.ActivationType(arguments["activation_type"])
+        # The kernels for FP8 blocks and NVFP4 quantize their inputs themselves.
+        tokens = batch.tokens
+        if layer.kernel.inputs == "fp8":
+            tokens, _ = quantize_inputs("fp8", tokens, layer.scalars().fc1_input)
+        elif layer.kernel.inputs == "mxfp8":
+            tokens, block_scales = quantize_inputs("mxfp8", tokens)
+            arguments["input_sf"] = block_scales
+            arguments["swizzled_input_sf"] = False
+        elif layer.kernel.inputs == "nvfp4":
+            arguments["nvfp4_4over6"] = None  # otherwise environment variables could change the rounding
+        output = torch.empty_like(batch.tokens)
+        fused_moe.cutlass_fused_moe(tokens, batch.ids, batch.weights, output=output, **arguments)
+        return output
 
 
 def _quant_scales(layer: PackedLayer) -> list[Tensor] | None:
-    stored = [layer.tensors.get(f"{matrix}_scale") for matrix in MATRICES]
-    blocks = [each.view(torch.int32) if each.itemsize == 1 else each for each in stored if each is not None]
+    """Return the argument `quant_scales`, whose length and order differ from kernel to kernel."""
+    block_scales = _block_scales(layer)
     if layer.kernel.static_inputs:
-        a1, s1, a2, s2 = layer.scalars()
-        return [1 / a1, blocks[0], a1 * s1, 1 / a2, blocks[1], a2 * s2] if blocks else [a1 * s1, 1 / a2, a2 * s2, a1]
+        scales = layer.scalars()
+        fc1_output = scales.fc1_input * scales.fc1_weight
+        fc2_output = scales.fc2_input * scales.fc2_weight
+        if not block_scales:
+            return [fc1_output, 1 / scales.fc2_input, fc2_output, scales.fc1_input]
+        fc1_blocks, fc2_blocks = block_scales
+        return [1 / scales.fc1_input, fc1_blocks, fc1_output, 1 / scales.fc2_input, fc2_blocks, fc2_output]
     if layer.kernel.inputs == "mxfp8":
-        return [blocks[0], layer.per_expert(1), blocks[1], layer.per_expert(1)]
-    return blocks or None
+        fc1_blocks, fc2_blocks = block_scales
+        return [fc1_blocks, layer.per_expert(1), fc2_blocks, layer.per_expert(1)]
+    return block_scales or None
 
 
-def run(layer: PackedLayer, function: str, tokens: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-    from flashinfer import fused_moe
+def _block_scales(layer: PackedLayer) -> list[Tensor]:
+    """Return FC1's block scales and FC2's, if there are any. The kernel takes one-byte scales four to an int32."""
+    import torch
 
-    output, kind = torch.empty_like(tokens), layer.kernel.inputs
-    given = layer.arguments | {"activation_type": fused_moe.ActivationType(layer.arguments["activation_type"])}
-    if kind == "fp8":
-        tokens, _ = quantize_inputs(kind, tokens, layer.scalars()[0])
-    elif kind == "mxfp8":
-        tokens, scales = quantize_inputs(kind, tokens)
-        given |= {"input_sf": scales, "swizzled_input_sf": False}
-    elif kind == "nvfp4":
-        given["nvfp4_4over6"] = None  # otherwise environment variables could change the rounding
-    fused_moe.cutlass_fused_moe(tokens, ids, weights, output=output, **given)
-    return output
+    if "fc1_scale" not in layer.tensors:
+        return []
+    stored = [layer.tensors[f"{matrix}_scale"] for matrix in MATRICES]
+    if stored[0].itemsize == 1:
+        return [scales.view(torch.int32) for scales in stored]
+    return stored
+
+
+CUTLASS = CutlassCaller()
+_kernel = partial(Kernel, caller=CUTLASS, biases=True)
+
+BF16_AND_FP8_KERNELS = (
+    _kernel(
+        id="C1",
+        name="cutlass-bf16",
+        weights=None,
+        inputs="bf16",
+        archs=ARCHS,
+        layout=Layout(hidden_multiple=8, intermediate_multiple=8),
+        tested_on="an H100",
+    ),
+    _kernel(
+        id="C2",
+        name="cutlass-fp8",
+        weights="fp8",
+        inputs="fp8",
+        static_inputs=True,
+        archs=ARCHS,
+        layout=Layout(hidden_multiple=16, intermediate_multiple=16),
+        tested_on="an H100",
+    ),
+    _kernel(
+        id="C3",
+        name="cutlass-fp8-block",
+        weights="fp8-block",
+        inputs="fp8-block",
+        archs=(90,),
+        layout=Layout(hidden_multiple=128, intermediate_multiple=128),
+        options={"use_deepseek_fp8_block_scale": True},
+        tested_on="an H100",
+    ),
+)
+HOPPER_MXFP4_KERNEL = _kernel(
+    id="C4",
+    name="cutlass-mxfp4-bf16",
+    weights="mxfp4",
+    inputs="bf16",
+    archs=(90,),
+    layout=Layout(weights=MIX_SM90, scales=(FOLD_SM90,), hidden_multiple=128, intermediate_multiple=128),
+    options={"use_w4_group_scaling": True},
+    tested_on="an H100",
+)
+BLACKWELL_KERNELS = (
+    _kernel(
+        id="C5",
+        name="cutlass-nvfp4",
+        weights="nvfp4",
+        inputs="nvfp4",
+        static_inputs=True,
+        archs=BLACKWELL,
+        layout=Layout(scales=SWIZZLE, hidden_multiple=64, intermediate_multiple=32, ungated_multiple=128),
+    ),
+    _kernel(
+        id="C6",
+        name="cutlass-mxfp4-mxfp8",
+        weights="mxfp4",
+        inputs="mxfp8",
+        archs=BLACKWELL,
+        layout=Layout(scales=SWIZZLE, hidden_multiple=128, intermediate_multiple=128),
+        options={"use_mxfp8_act_scaling": True},
+    ),
+    _kernel(
+        id="C7",
+        name="cutlass-mxfp8",
+        weights="mxfp8",
+        inputs="mxfp8",
+        archs=SM10X,
+        layout=Layout(scales=SWIZZLE, hidden_multiple=128, intermediate_multiple=128),
+        options={"use_mxfp8_act_scaling": True},
+    ),
+)
+DENSE_KERNEL = Kernel(
+    id="M1",
+    name="cutlass-dense-mxfp8",
+    caller=CUTLASS,
+    weights="mxfp8",
+    inputs="mxfp8",
+    archs=BLACKWELL,
+    layout=Layout(scales=SWIZZLE, hidden_multiple=32, intermediate_multiple=32),
+    activations=(),
+    options={"function": "mm_mxfp8"},
+)

@@ -1,6 +1,7 @@
 """Runs a fused kernel on a group of experts, and compares each expert's output with the float32 reference."""
 
 from dataclasses import replace
+from itertools import combinations
 from typing import Any
 
 import torch
@@ -8,77 +9,113 @@ from torch import Tensor
 
 from moeconv.errors import GateError
 from moeconv.kernels.kernel import Kernel
-from moeconv.kernels.layer import PackedLayer, caller
+from moeconv.kernels.layer import PackedLayer
 from moeconv.kernels.packing import Packing
 from moeconv.models.experts import ExpertWeights
 from moeconv.models.reference.moe import expert_outputs
 from moeconv.numerics.formats import all_formats
 from moeconv.numerics.tensor import Matrices, dequantize
 from moeconv.verification.checks.mistakes import misreadings
-from moeconv.verification.checks.probes import TOKENS_PER_EXPERT, Probes, make_probes
+from moeconv.verification.checks.probes import TOKENS_PER_EXPERT, Probes, make_probes, relative_errors
+
+# The kernel's FC2 input may be a little larger than the reference's, and must not be clipped.
+_HEADROOM = 1.25
 
 
 def check_kernel(
-    kernel: Kernel, experts: ExpertWeights[Matrices], module: str, first: int = 0, runners: dict[Any, Any] | None = None
+    kernel: Kernel,
+    experts: ExpertWeights[Matrices],
+    module: str,
+    first_expert: int = 0,
+    runners: dict[Any, Any] | None = None,
 ) -> Tensor:
-    """Each expert's error. Raises `GateError` if one is over the kernel's tolerance. `first` numbers the experts."""
-    count = experts.count
-    if extra := -count % kernel.experts_multiple:
-        repeated = torch.arange(count + extra, device=experts.up.device) % count
-        experts = experts.map_tensors(lambda tensor: tensor[repeated])
-    probes = make_probes(experts.map(dequantize))
-    layer = packed_for_probes(kernel, experts, probes, runners)
-    tokens = probes.tokens.flatten(0, 1)
-    ids = (torch.arange(len(tokens), device=tokens.device) // TOKENS_PER_EXPERT)[:, None]
+    """Run every entry point of the kernel, and return each expert's worst relative L2 error, as `[E]`.
 
-    outputs = {name: layer(tokens, ids, torch.ones_like(ids), name) for name in caller(kernel).entry_points(layer)}
-    errors = {name: probes.errors(output)[:count].cpu() for name, output in outputs.items()}
-    for name, error in errors.items():
-        if (failed := error > kernel.tolerance).any():
-            worst = int(error.argmax())
+    This raises `GateError` if an error exceeds the kernel's tolerance, or if two entry points disagree. The message
+    names `module`, and numbers the experts from `first_expert`.
+    """
+    count = experts.count
+    experts = _repeated_to_multiple(experts, kernel.experts_multiple)
+    probes = make_probes(experts.map(dequantize))
+    outputs = _run_entry_points(packed_for_probes(kernel, experts, probes, runners), probes)
+
+    errors_by_function = []
+    for function, output in outputs.items():
+        errors = probes.errors(output)[:count].cpu()
+        failed_count = int((errors > kernel.tolerance).sum())
+        if failed_count:
+            worst = int(errors.argmax())
             raise GateError(
-                f"{module}, expert {first + worst}: {name}, kernel {kernel.label}, is {error[worst]:#.3g} off the "
-                f"reference, and the limit is {kernel.tolerance}. {int(failed.sum())} of the {count} experts in this "
-                f"group fail. {diagnose(kernel, experts, probes, outputs[name], worst)}"
+                f"{module}, expert {first_expert + worst}: {function}, kernel {kernel.name}, is {errors[worst]:#.3g} "
+                f"off the reference, and the limit is {kernel.tolerance}. {failed_count} of the {count} experts in "
+                f"this group fail. {_diagnose(kernel, experts, probes, output, worst)}"
             )
-    if len(outputs) == 2:
-        routed, self_routing = outputs.values()
-        apart = probes.errors(probes.expected + (self_routing.float() - routed).view_as(probes.expected))[:count]
-        if (apart > kernel.tolerance / 2).any():
+        errors_by_function.append(errors)
+
+    agreement_limit = kernel.tolerance / 2
+    for function, other in combinations(outputs, 2):
+        distances = probes.relative_size(outputs[other].float() - outputs[function])[:count]
+        if (distances > agreement_limit).any():
             raise GateError(
-                f"{module}, expert {first + int(apart.argmax())}: {' and '.join(outputs)} are {apart.max():.3f} apart "
-                f"on the same weights, and the limit is {kernel.tolerance / 2}. Report this to FlashInfer."
+                f"{module}, expert {first_expert + int(distances.argmax())}: {function} and {other} are "
+                f"{distances.max():.3f} apart on the same weights, and the limit is {agreement_limit}. "
+                f"Report this to the makers of the kernel {kernel.name}."
             )
-    return torch.stack(list(errors.values())).amax(0)
+    return torch.stack(errors_by_function).amax(0)
 
 
 def packed_for_probes(
     kernel: Kernel, experts: ExpertWeights[Matrices], probes: Probes, runners: dict[Any, Any] | None = None
 ) -> PackedLayer:
-    """A checkpoint's input scales suit real text. The probes get their own."""
+    """Pack the experts with input scales that suit the probes, since a checkpoint's own suit real text."""
     if kernel.static_inputs:
         largest = all_formats()[kernel.inputs].coding.largest
-        first = (probes.tokens.abs().amax() / largest).expand(experts.count)
-        second = (probes.hidden_amax * 1.25 / largest).where(probes.hidden_amax > 0, 1.0)
-        experts = replace(experts, input_scale=first, down_input_scale=second)
+        fc1_scale = (probes.tokens.abs().amax() / largest).expand(experts.count)
+        fc2_scale = (probes.hidden_amax * _HEADROOM / largest).where(probes.hidden_amax > 0, 1.0)
+        experts = replace(experts, input_scale=fc1_scale, down_input_scale=fc2_scale)
     packing = Packing.of(kernel.layout, experts)
     return PackedLayer(kernel, packing, packing.pack(experts), runners={} if runners is None else runners)
 
 
-def diagnose(kernel: Kernel, experts: ExpertWeights[Matrices], probes: Probes, output: Tensor, index: int) -> str:
-    """Name the mistake under which the reference gives what the kernel gave for this expert."""
-    chosen = slice(index, index + 1)
-    one = Probes(*(value[chosen] for value in vars(probes).values()))
-    actual = output.reshape(probes.expected.shape)[chosen].float()
+def _repeated_to_multiple(experts: ExpertWeights[Matrices], multiple: int) -> ExpertWeights[Matrices]:
+    """Append copies of the first experts until their number is a multiple of `multiple`."""
+    missing = -experts.count % multiple
+    if missing == 0:
+        return experts
+    indices = torch.arange(experts.count + missing, device=experts.up.device) % experts.count
+    return experts.map_tensors(lambda tensor: tensor[indices])
+
+
+def _run_entry_points(layer: PackedLayer, probes: Probes) -> dict[str, Tensor]:
+    """Send each token to its own expert alone, and return each entry point's output `[E * T, H]`."""
+    tokens = probes.tokens.flatten(0, 1)
+    ids = (torch.arange(len(tokens), device=tokens.device) // TOKENS_PER_EXPERT)[:, None]
+    weights = torch.ones_like(ids)
+    return {function: layer(tokens, ids, weights, function) for function in layer.kernel.caller.entry_points(layer)}
+
+
+def _diagnose(kernel: Kernel, experts: ExpertWeights[Matrices], probes: Probes, output: Tensor, index: int) -> str:
+    """Name the mistake under which the reference gives what the kernel gave for the expert `index`."""
+    selection = slice(index, index + 1)
+    expert = experts.map_tensors(lambda tensor: tensor[selection])
+    probe = probes.select(selection)
+    actual = output.reshape(probes.expected.shape)[selection].float()
     if not actual.any():
         return "Its output is all zeros: the kernel sees a dead expert, or scales of zero."
-    candidates: dict[float, str] = {}
-    for name, seen in misreadings(experts.map_tensors(lambda tensor: tensor[chosen]), kernel.layout):
-        error = float(one.errors(actual, expert_outputs(seen.map(dequantize), one.tokens)))
-        candidates[error] = candidates.get(error, name)
-    if candidates and (best := min(candidates)) <= 2 * kernel.tolerance and best < float(one.errors(actual)) / 2:
-        return f"One known mistake explains its output, to {best:.3f}: {candidates[best]}."
-    factor = (actual.double() * one.expected).sum() / one.expected.double().square().sum()
-    if one.errors(actual / factor) <= kernel.tolerance:
-        return f"Its output is {factor:.4g} times the reference's: a scale is wrong."
+
+    best_error = torch.inf
+    best_mistake = None
+    for misreading in misreadings(expert, kernel.layout):
+        mistaken_output = expert_outputs(misreading.experts.map(dequantize), probe.tokens)
+        error = float(relative_errors(actual, mistaken_output))
+        if error < best_error:
+            best_error = error
+            best_mistake = misreading.mistake
+    # A mistake must explain the output nearly as well as a valid run, and much better than the right weights do.
+    if best_error <= 2 * kernel.tolerance and best_error < float(probe.errors(actual)) / 2:
+        return f"One known mistake explains its output, to {best_error:.3f}: {best_mistake}."
+
+    best_factor = (actual.double() * probe.expected).sum() / probe.expected.double().square().sum()
+    if probe.errors(actual / best_factor) <= kernel.tolerance:
+        return f"Its output is {best_factor:.4g} times the reference's: a scale is wrong."
     return "No known mistake explains its output."

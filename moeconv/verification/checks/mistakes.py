@@ -1,87 +1,141 @@
-"""Mistakes that keep every shape and dtype. Each turns experts into what a reader would see after it."""
+"""Known mistakes that keep every shape and dtype.
 
-from collections.abc import Callable, Iterator
-from dataclasses import replace
-from typing import Any, get_args
+Each function returns the weights that a reader would see after the mistake, or None where it cannot happen.
+"""
+
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, replace
+from typing import get_args
 
 from moeconv.kernels.layout import Layout
 from moeconv.kernels.packing import Packing
-from moeconv.kernels.steps import SWIZZLE, apply_steps, undo_steps
+from moeconv.kernels.steps import SWIZZLE, Step, apply_steps, undo_steps
 from moeconv.models.activation import ActivationKind
 from moeconv.models.experts import ExpertWeights
 from moeconv.numerics.tensor import Matrices, QuantizedTensor
 
-Experts = ExpertWeights[Matrices]
-HALVES, NIBBLES = "gate and up are exchanged", "the FP4 nibbles of each byte are exchanged"
+HALVES = "gate and up are exchanged"
+NIBBLES = "the FP4 nibbles of each byte are exchanged"
 RECIPROCAL = "the global scale is the reciprocal of what it should be"
-SWIZZLED, UNSWIZZLED = "the block scales are swizzled where they should not be", "the block scales lack their swizzle"
+SWIZZLED = "the block scales are swizzled where they should not be"
+UNSWIZZLED = "the block scales lack their swizzle"
+
+
+@dataclass(frozen=True)
+class Misreading:
+    """What a kernel computes with after one mistake."""
+
+    mistake: str
+    experts: ExpertWeights[Matrices]
 
 
 def exchange_nibbles(stack: QuantizedTensor) -> QuantizedTensor | None:
-    return replace(stack, codes=stack.codes << 4 | stack.codes >> 4) if stack.coding.element.bits == 4 else None
+    if stack.coding.element.bits != 4:
+        return None
+    return replace(stack, codes=(stack.codes << 4) | (stack.codes >> 4))
 
 
 def invert_global_scale(stack: QuantizedTensor) -> QuantizedTensor | None:
-    return None if stack.global_scale is None else replace(stack, global_scale=1 / stack.global_scale)
+    if stack.global_scale is None:
+        return None
+    return replace(stack, global_scale=1 / stack.global_scale)
 
 
 def swizzle_scales(stack: QuantizedTensor, undo: bool = False) -> QuantizedTensor | None:
+    """Swizzle the block scales, or undo that. It keeps their shape only if they fill whole tiles of 128x4 bytes."""
     scales = stack.block_scales
-    if scales is None or scales.itemsize != 1 or scales.shape[1] % 128 or scales.shape[2] % 4:
+    if scales is None or scales.itemsize != 1:
         return None
-    return replace(
-        stack, block_scales=undo_steps(SWIZZLE, scales, scales.shape) if undo else apply_steps(SWIZZLE, scales)
-    )
+    if scales.shape[1] % 128 != 0 or scales.shape[2] % 4 != 0:
+        return None
+    if undo:
+        return replace(stack, block_scales=undo_steps(SWIZZLE, scales, scales.shape))
+    return replace(stack, block_scales=apply_steps(SWIZZLE, scales))
 
 
-def exchange_halves(experts: Experts) -> Experts | None:
+def exchange_halves(experts: ExpertWeights[Matrices]) -> ExpertWeights[Matrices] | None:
     if experts.gate is None:
         return None
     return replace(experts, gate=experts.up, up=experts.gate, gate_bias=experts.up_bias, up_bias=experts.gate_bias)
 
 
-def each_matrix(experts: Experts, change: Callable[[QuantizedTensor], QuantizedTensor | None]) -> Experts | None:
-    """None if the change applies to no projection."""
-    stacks = experts.projections.items()
-    changed = {name: new for name, old in stacks if isinstance(old, QuantizedTensor) and (new := change(old))}
+def in_every_projection(
+    experts: ExpertWeights[Matrices], mistake: Callable[[QuantizedTensor], QuantizedTensor | None]
+) -> ExpertWeights[Matrices] | None:
+    """Make the mistake in every projection where it can happen."""
+    changed: dict[str, Matrices] = {}
+    for name, stack in experts.projections.items():
+        mistaken = mistake(stack) if isinstance(stack, QuantizedTensor) else None
+        if mistaken is not None:
+            changed[name] = mistaken
     return experts.with_projections(changed) if changed else None
 
 
-def misreadings(experts: Experts, layout: Layout) -> Iterator[tuple[str, Experts]]:
-    """What a kernel with this layout computes with, after each known mistake."""
-    simple = {
+def without_steps(layout: Layout, dropped: Collection[Step]) -> Layout:
+    return replace(
+        layout,
+        weights=tuple(step for step in layout.weights if step not in dropped),
+        scales=tuple(step for step in layout.scales if step not in dropped),
+    )
+
+
+def misreadings(experts: ExpertWeights[Matrices], layout: Layout) -> Iterator[Misreading]:
+    """Yield what a kernel with this layout would compute with, after each known mistake."""
+    yield from _wrong_values(experts)
+    yield from _wrong_activations(experts)
+    yield from _wrong_layouts(experts, layout)
+
+
+def _wrong_values(experts: ExpertWeights[Matrices]) -> Iterator[Misreading]:
+    by_mistake = {
         HALVES: exchange_halves(experts),
-        NIBBLES: each_matrix(experts, exchange_nibbles),
-        RECIPROCAL: each_matrix(experts, invert_global_scale),
+        NIBBLES: in_every_projection(experts, exchange_nibbles),
+        RECIPROCAL: in_every_projection(experts, invert_global_scale),
     }
-    yield from ((name, seen) for name, seen in simple.items() if seen)
+    for mistake, mistaken in by_mistake.items():
+        if mistaken is not None:
+            yield Misreading(mistake, mistaken)
 
-    activation = experts.activation
+
+def _wrong_activations(experts: ExpertWeights[Matrices]) -> Iterator[Misreading]:
+    right = experts.activation
     for kind in get_args(ActivationKind):
-        other = replace(activation, kind=kind)
-        if other != activation and other.gated == activation.gated:
-            yield f"the activation is {kind}, not {activation.kind}", replace(experts, activation=other)
+        wrong = replace(right, kind=kind)
+        if wrong != right and wrong.gated == right.gated:
+            yield Misreading(f"the activation is {kind}, not {right.kind}", replace(experts, activation=wrong))
 
+
+@dataclass(frozen=True)
+class _LayoutVariant:
+    """A layout that is one step away from the right one, and the name of the mistake on either side."""
+
+    layout: Layout
+    if_packed_so: str
+    if_read_so: str
+
+
+def _wrong_layouts(experts: ExpertWeights[Matrices], layout: Layout) -> Iterator[Misreading]:
     right = Packing.of(layout, experts)
-    for lacks, has_extra, variant in _variants(layout):
-        other_packing = replace(right, layout=variant)
-        for name, writer, reader in ((lacks, other_packing, right), (has_extra, right, other_packing)):
+    for variant in _layout_variants(layout):
+        wrong = replace(right, layout=variant.layout)
+        for mistake, writer, reader in ((variant.if_packed_so, wrong, right), (variant.if_read_so, right, wrong)):
             try:
-                yield name, reader.unpack(writer.pack(experts))
+                mistaken = reader.unpack(writer.pack(experts))
             except (RuntimeError, ValueError):  # the shapes differ, so this mistake would not be silent
                 continue
+            yield Misreading(mistake, mistaken)
 
 
-def _variants(layout: Layout) -> Iterator[tuple[str, str, Layout]]:
-    """Layouts one step away: the mistake's name if the packer used that one, and if the kernel does."""
+def _layout_variants(layout: Layout) -> Iterator[_LayoutVariant]:
     if SWIZZLE[-1] in layout.scales:
-        yield UNSWIZZLED, SWIZZLED, replace(layout, scales=tuple(step for step in layout.scales if step not in SWIZZLE))
+        yield _LayoutVariant(without_steps(layout, SWIZZLE), if_packed_so=UNSWIZZLED, if_read_so=SWIZZLED)
     else:
-        yield SWIZZLED, UNSWIZZLED, replace(layout, scales=(*layout.scales, *SWIZZLE))
+        swizzled = replace(layout, scales=(*layout.scales, *SWIZZLE))
+        yield _LayoutVariant(swizzled, if_packed_so=SWIZZLED, if_read_so=UNSWIZZLED)
     for step in dict.fromkeys((*layout.weights, *layout.scales)):
         if step not in SWIZZLE:
-            rest: dict[str, Any] = {
-                part: tuple(each for each in getattr(layout, part) if each is not step)
-                for part in ("weights", "scales")
-            }
-            yield f"the step {step.name} is missing", f"the step {step.name} is one too many", replace(layout, **rest)
+            yield _LayoutVariant(
+                without_steps(layout, [step]),
+                if_packed_so=f"the step {step.name} is missing",
+                if_read_so=f"the step {step.name} is one too many",
+            )

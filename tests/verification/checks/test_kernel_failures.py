@@ -1,18 +1,11 @@
 """Only a known limit or a missing installation lets a run go on without its kernel check."""
 
-import sys
-from contextlib import nullcontext
 from unittest import mock
 
 import pytest
-import torch
 
 import moeconv
 from moeconv import GateError, MoeconvError
-from moeconv.evaluation.bench.timing import Workload, time_kernel
-from moeconv.kernels.table import KERNELS
-from tests.support.experts import make_experts
-from tests.support.weights import gaussian
 
 BLACKWELL = {"format": "mxfp8", "kernel": "trtllm", "arch": "sm100", "device": "cpu"}
 KNOWN = [
@@ -53,28 +46,20 @@ def test_any_other_error_stops_the_run(qwen, simulated, error, tmp_path):
     assert not (tmp_path / "out" / "config.json").exists()
 
 
-@pytest.mark.parametrize("place", ["gate.fused.make_probes", "kernels.trtllm.arguments", "kernels.trtllm.first_call"])
+@pytest.mark.parametrize(
+    "place",
+    [
+        "verification.checks.kernel.make_probes",
+        "kernels.flashinfer.trtllm.TrtllmCaller.arguments",
+        "kernels.flashinfer.trtllm.TrtllmCaller.first_call_warning",
+    ],
+)
 def test_an_error_of_our_own_stops_the_run_and_verify(qwen, converted, simulated, place, monkeypatch, tmp_path):
-    sound = converted("mxfp8")
+    checkpoint = converted("mxfp8")
     monkeypatch.setattr("moeconv.verification.checks.kernel_check.arch_of", lambda _: 100)
     monkeypatch.setattr(f"moeconv.{place}", mock.Mock(side_effect=KeyError("fc1_scale")))
     with pytest.raises(MoeconvError, match="KeyError: 'fc1_scale'"):
         moeconv.quantize(qwen, tmp_path / "out", **BLACKWELL)
     with pytest.raises(MoeconvError, match="could not be checked") as failure:
-        moeconv.verify(sound, device="cpu")
+        moeconv.verify(checkpoint, device="cpu")
     assert not isinstance(failure.value, GateError)
-
-
-def test_a_benchmark_notes_a_limit_and_stops_at_anything_else(simulated, monkeypatch, tmp_path):
-    monkeypatch.setitem(sys.modules, "flashinfer.autotuner", mock.Mock())
-    sys.modules["flashinfer"].autotune = lambda *_, **__: nullcontext()
-    tokens = gaussian(4, 256)
-    workload = Workload([4], tokens, torch.arange(4)[:, None], torch.ones(4, 1), tokens.float(), 1.0)
-    arguments = KERNELS["C1"], make_experts(None), workload, tmp_path / "cache"
-
-    simulated.cutlass_fused_moe = mock.Mock(side_effect=RuntimeError("not in the slim build"))
-    timings, (note,) = time_kernel(*arguments)
-    assert not timings and "could not run (not in the slim build)" in note
-    simulated.cutlass_fused_moe = mock.Mock(side_effect=KeyError("output"))
-    with pytest.raises(MoeconvError, match="no known reason"):
-        time_kernel(*arguments)

@@ -1,0 +1,108 @@
+"""The kernel check, on simulated kernels. tests/gpu has the same cases on real ones."""
+
+import pytest
+import torch
+
+import moeconv
+from moeconv import GateError, Progress
+from moeconv.kernels.choice import KernelChoice
+from moeconv.kernels.table import KERNELS
+from moeconv.verification.checks.kernel import check_kernel
+from moeconv.verification.checks.kernel_check import KernelCheck
+from tests.support.checkpoints import EXPERT, edited
+from tests.support.experts import CLAMPED, GEGLU, RELU2, SWIGLU, make_experts
+from tests.support.faults import plant
+
+pytestmark = pytest.mark.usefixtures("simulated")
+
+BLACKWELL = {"kernel": "trtllm", "arch": "sm100", "device": "cpu"}
+SIMULATED_KERNELS = [kernel for kernel in KERNELS.values() if kernel.provider != "cutile" and kernel.id != "C4"]
+LAYERS = [(SWIGLU, False, 256, 128), (CLAMPED, True, 320, 192), (RELU2, False, 384, 192), (GEGLU, False, 256, 128)]
+VALID_CASES = [
+    pytest.param(kernel, activation, biases, hidden, intermediate, id=f"{kernel.name}-{activation.kind}")
+    for kernel in SIMULATED_KERNELS
+    for activation, biases, hidden, intermediate in LAYERS
+    if kernel.limit(activation, biases) is None
+]
+
+
+@pytest.mark.parametrize(("kernel", "activation", "biases", "hidden", "intermediate"), VALID_CASES)
+def test_valid_experts_pass(kernel, activation, biases, hidden, intermediate):
+    experts = make_experts(kernel.weights, 3, hidden, intermediate, activation, biases)
+    errors = check_kernel(kernel, experts, "experts")
+    assert errors.shape == (3,)
+    assert 0 < errors.min() <= errors.max() < 0.7 * kernel.tolerance
+
+
+@pytest.mark.parametrize(
+    ("kernel_id", "fault"),
+    [
+        *((kernel_id, fault) for kernel_id in ("C2", "C3", "T3", "T5") for fault in ("halves", "dead", "scale")),
+        ("T5", "nibbles"),
+        ("T6", "nibbles"),
+        ("T4", "interleave"),
+        ("T5", "swizzle"),
+        ("C5", "swizzle"),
+        ("C2", "activation"),
+    ],
+)
+def test_a_planted_fault_is_refused_and_named(kernel_id, fault, monkeypatch):
+    kernel = KERNELS[kernel_id]
+    diagnosis = plant(monkeypatch, fault)
+    with pytest.raises(GateError, match=diagnosis):
+        check_kernel(kernel, make_experts(kernel.weights), "experts")
+
+
+def scaled(function, factor):
+    return lambda **arguments: function(**arguments)[0] * factor
+
+
+def test_entry_points_that_disagree(simulated):
+    simulated.trtllm_fp4_block_scale_moe = scaled(simulated.trtllm_fp4_block_scale_moe, 1.08)
+    simulated.trtllm_fp4_block_scale_routed_moe = scaled(simulated.trtllm_fp4_block_scale_routed_moe, 0.92)
+    with pytest.raises(GateError, match="apart on the same weights"):
+        check_kernel(KERNELS["T5"], make_experts("nvfp4"), "experts")
+
+
+def zero_one_expert(tensors):
+    for name, tensor in tensors.items():
+        if EXPERT in name:
+            tensor.zero_()
+
+
+def test_the_report_names_the_kernel_that_ran(qwen, tmp_path):
+    source = edited(qwen, tmp_path / "in", zero_one_expert)
+    report = moeconv.quantize(source, tmp_path / "out", format="nvfp4", validate="kernel", **BLACKWELL)
+    check = report.checks[1]
+    assert check.ran
+    assert check.detail.startswith("T5 (trtllm, nvfp4 x nvfp4) on CPU: 8 experts")
+    assert "trtllm-nvfp4" in check.detail
+    assert all(0.05 < layer.kernel_error < 0.2 for layer in report.layers)
+
+
+def test_a_failure_stops_the_run(qwen, tmp_path, monkeypatch):
+    plant(monkeypatch, "dead")
+    with pytest.raises(GateError, match=r"model.layers.0.mlp.experts, expert 2: .* is 1.00 off .* limit is 0.06"):
+        moeconv.quantize(qwen, tmp_path / "out", format="mxfp8", **BLACKWELL)
+    assert not (tmp_path / "out").exists()
+
+    check = moeconv.quantize(qwen, tmp_path / "out", format="mxfp8", validate="weights", **BLACKWELL).checks[1]
+    assert not check.ran
+    assert check.detail == "--validate weights was given"
+
+
+def test_nan_from_a_kernel_fails(simulated):
+    simulated.cutlass_fused_moe = lambda *_, output, **__: output.fill_(torch.nan)
+    with pytest.raises(GateError, match="inf off"):
+        check_kernel(KERNELS["C1"], make_experts(None), "experts")
+
+
+@pytest.mark.parametrize(
+    ("kernel", "arch", "text"),
+    [
+        (None, None, "('auto', KernelChoice(kernel=None, arch=None))"),
+        ("trtllm-nvfp4", "sm100", "('auto', KernelChoice(kernel='T5', arch=100))"),
+    ],
+)
+def test_the_text_that_unfinished_conversions_hashed_stays(kernel, arch, text):
+    assert repr(KernelCheck("auto", "cpu", KernelChoice.parse(kernel, arch), Progress()).identity) == text
