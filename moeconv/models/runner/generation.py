@@ -16,10 +16,12 @@ def generate(
     choose: Callable[[Tensor], Tensor],
     is_done: Callable[[list[list[int]]], bool] = lambda _: False,
 ) -> list[list[int]]:
-    """Each prompt's new tokens. `choose` turns logits `[B, V]` into ids `[B]`."""
-    longest = max(map(len, prompts))
-    ids = torch.tensor([[0] * (longest - len(prompt)) + prompt for prompt in prompts], device=runner.device)
-    mask = torch.tensor([[0] * (longest - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=runner.device)
+    """Return up to `steps` new tokens for each prompt.
+
+    `choose` turns logits `[B, V]` into token ids `[B]`. After each step, `is_done` sees all prompts' new tokens
+    so far, and may end the whole batch.
+    """
+    ids, mask = _padded_on_the_left(prompts, runner.device)
     continuations: list[list[int]] = [[] for _ in prompts]
     # transformers is renaming this argument.
     cache_name = "cache" if "cache" in signature(runner.module.forward).parameters else "past_key_values"
@@ -30,10 +32,22 @@ def generate(
             ids, attention_mask=mask, position_ids=positions, use_cache=True, **{cache_name: cache}
         )
         cache = output[cache_name]
-        ids = choose(runner.logits(output.last_hidden_state[:, -1]))[:, None].to(runner.device)
+        logits = runner.logits(output.last_hidden_state[:, -1])
+        ids = choose(logits)[:, None].to(runner.device)
         mask = torch.cat([mask, torch.ones_like(ids)], 1)
         for continuation, token in zip(continuations, ids[:, 0].tolist(), strict=True):
             continuation.append(token)
         if is_done(continuations):
             break
     return continuations
+
+
+def _padded_on_the_left(prompts: list[list[int]], device: torch.device) -> tuple[Tensor, Tensor]:
+    """Return the token ids and the attention mask, both `[B, longest prompt]`."""
+    longest = max(len(prompt) for prompt in prompts)
+    ids, mask = [], []
+    for prompt in prompts:
+        padding = [0] * (longest - len(prompt))
+        ids.append(padding + prompt)
+        mask.append(padding + [1] * len(prompt))
+    return torch.tensor(ids, device=device), torch.tensor(mask, device=device)

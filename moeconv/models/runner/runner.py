@@ -1,46 +1,57 @@
-"""transformers' own model, built empty. A layer's weights are read as it runs, and its experts are ours to compute."""
+"""Runs transformers' model a layer at a time, reading weights as they are needed. moeconv computes the experts."""
 
-import json
-import math
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from moeconv.errors import MoeconvError, require_extra
-from moeconv.models.dialects.registry import with_quantization_config
-from moeconv.models.families.structure import Layer
+from moeconv.errors import MoeconvError
+from moeconv.models.families.structure import Layer, MlpSpec
 from moeconv.models.model import Model
-
-_ATTENTION_TOKENS = 4096  # at a time, since some kinds take memory by the square
+from moeconv.models.runner.batching import forward_in_batches
+from moeconv.models.runner.empty_model import build_empty_model, common_name
 
 
 @dataclass(frozen=True)
 class Routed:
-    """What a layer's routed experts are asked, for the whole batch."""
+    """The input of one layer's routed experts, for all T tokens of a batch."""
 
     layer: Layer
     tokens: Tensor  # [T, H]
-    ids: Tensor  # [T, k]
-    weights: Tensor
-    residual: Tensor  # [T, any width]: the stream as it entered the layer's last norm
+    ids: Tensor  # [T, k]: the experts that each token is routed to
+    weights: Tensor  # [T, k]: the routing weights
+    residual: Tensor  # [T, any width]: the hidden states as they entered the layer's last norm
+
+    @property
+    def spec(self) -> MlpSpec:
+        """The layer's routed experts."""
+        if self.layer.routed is None:
+            raise ValueError(f"{self.layer.name} has no routed experts.")
+        return self.layer.routed
 
     def part(self, rows: slice) -> "Routed":
+        """Return the input for some of the tokens."""
         return Routed(self.layer, self.tokens[rows], self.ids[rows], self.weights[rows], self.residual[rows])
 
 
+# Returns the sum of each token's experts under their routing weights, `[T, H]`.
 ExpertsFunction = Callable[[Routed], Tensor]
-# Stands between the model and a layer: it gets the layer's number, its input, and a function that runs it.
+# Takes a layer's index, its input, and a function that runs it. It returns the layer's output.
 LayerWrapper = Callable[[int, Tensor, Callable[[], Tensor]], Tensor]
-LinearInput = Callable[[str, Tensor], Tensor]  # from a weight's name and its input
+# Takes a linear weight's name and its input. It returns what the linear should see in its place.
+LinearInput = Callable[[str, Tensor], Tensor]
 
 
 class Runner:
-    """Computes in float32. With `resident`, weights other than the experts' stay once they are read."""
+    """Runs a checkpoint of any format in float32, with one layer's weights in memory at a time.
+
+    `experts` computes the routed experts, and `linear_input` may watch or change the input of every other linear.
+    With `resident`, the weights outside the experts stay in memory once they are read. A caller may replace the
+    attributes `experts` and `wrap_layer` between runs.
+    """
 
     def __init__(
         self,
@@ -50,13 +61,15 @@ class Runner:
         linear_input: LinearInput | None = None,
         resident: bool = False,
     ) -> None:
-        self.model, self.device, self.experts = model, device, experts
+        self.model = model
+        self.device = device
+        self.experts = experts
         self.wrap_layer: LayerWrapper = lambda _index, _input, run: run()
-        self._linear_input, self._resident = linear_input, resident
-        self._names = {_key(name): name for name in model.weights}
+        self._linear_input = linear_input
+        self._resident = resident
+        self._stored_names = {common_name(name): name for name in model.weights}
         self._residual = torch.empty(0)
-        self._head: Tensor | None = None
-        self.module = _build(model, device)
+        self.module = build_empty_model(model, device)
         layers = {layer.index: layer for layer in model.layers if not layer.is_mtp}
         for name, child in self.module.named_children():
             if name == "layers":
@@ -67,154 +80,125 @@ class Runner:
 
     @torch.no_grad()
     def hidden_states(self, ids: Tensor, **arguments: Any) -> Any:
-        """transformers' output for token ids `[B, L]`."""
+        """Return transformers' output for token ids `[B, L]`. Its `last_hidden_state` is `[B, L, H]`."""
+        arguments.setdefault("use_cache", False)
         embedded = self.module.get_input_embeddings()(ids.to(self.device))
-        return self.module(inputs_embeds=embedded, **{"use_cache": False} | arguments)
+        return self.module(inputs_embeds=embedded, **arguments)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        if self._head is None:
-            name = self._names.get("lm_head.weight") or self._names.get("embed.weight", "lm_head.weight")
-            self._head = self.model.require(name, "Download the model again.", self.device)
+        """Turn last hidden states `[..., H]` into logits `[..., V]`."""
         return hidden @ self._head.T / self.model.config.number("logits_scaling", 1.0)
 
+    @property
+    def vocabulary_size(self) -> int:
+        return self.module.config.vocab_size
+
+    @cached_property
+    def _head(self) -> Tensor:
+        name = self._stored_names.get("lm_head.weight")
+        if name is None:  # the head is tied to the embeddings
+            name = self._stored_names.get("embed.weight", "lm_head.weight")
+        return self.model.require(name, "Download the model again.", self.device)
+
     def _adopt_layer(self, module: Any, layer: Layer) -> None:
+        """Make one of transformers' layers load its weights on use, and call `self.experts`."""
+        has_experts = False
         for child in list(module.children()):
             if hasattr(child, "experts"):
                 if layer.routed is None:
                     raise MoeconvError(
                         f"transformers builds experts in {layer.name}, which has none. Check config.json."
                     )
-                child.experts = _Experts(self, layer)
-            elif any(isinstance(each, nn.Linear) for each in child.children()):
-                child.forward = partial(_in_batches, child.forward)
+                child.experts = _ExpertsModule(partial(self._run_experts, layer))
+                has_experts = True
+            elif any(isinstance(grandchild, nn.Linear) for grandchild in child.children()):
+                child.forward = partial(forward_in_batches, child.forward)
         if layer.routed:
-            if not any(isinstance(each, _Experts) for each in module.modules()) or not hasattr(
-                module, self.model.family.norm
-            ):
+            norm = getattr(module, self.model.family.norm, None)
+            if norm is None or not has_experts:
                 raise MoeconvError(
                     f"transformers builds {layer.name} in a way that moeconv does not know, so it cannot run it."
                 )
-            norm = getattr(module, self.model.family.norm)
-            norm.register_forward_pre_hook(lambda _, inputs: setattr(self, "_residual", inputs[0]))
+            norm.register_forward_pre_hook(self._keep_residual)
         self._load_on_use(module, f"layers.{layer.index}")
         module.forward = partial(self._run_layer, layer.index, module.forward)
+
+    def _keep_residual(self, _norm: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        self._residual = inputs[0]
 
     def _run_layer(
         self, index: int, forward: Callable[..., Any], hidden: Tensor, *arguments: Any, **options: Any
     ) -> Any:
         return self.wrap_layer(index, hidden, lambda: forward(hidden, *arguments, **options))
 
-    def _load_on_use(self, module: Any, prefix: str) -> None:
-        empty, forward = module.state_dict(), module.forward
-        names = {key: self._names.get(_key(f"{prefix}.{key}")) for key in empty}
-        for key, name in names.items():
-            if name is None or self.model.weights[name].shape != empty[key].shape:
-                raise MoeconvError(
-                    f"transformers needs {prefix}.{key} as {list(empty[key].shape)}, and the model has no such tensor."
-                )
-            linear = module.get_submodule(key.rpartition(".")[0])
-            if self._linear_input and isinstance(linear, nn.Linear) and key.endswith("weight"):
-                linear.register_forward_pre_hook(partial(self._before_linear, name))
+    def _run_experts(self, layer: Layer, tokens: Tensor, ids: Tensor | None, weights: Tensor | None) -> Tensor:
+        residual = self._residual.flatten(0, -2)
+        if ids is None or weights is None:
+            return self._run_experts_on_weighted_inputs(layer, tokens, residual)
+        return self.experts(Routed(layer, tokens, ids, weights.float(), residual))
 
-        def loaded(*arguments: Any, **options: Any) -> Any:
+    def _run_experts_on_weighted_inputs(self, layer: Layer, tokens: Tensor, residual: Tensor) -> Tensor:
+        """Serve a family whose routing weights scale the experts' input, such as Llama 4.
+
+        transformers then passes `[E * T, H]`: every token for every expert, and zeros where it is not routed there.
+        Each of the other rows becomes a token of its own, with one expert and a routing weight of 1.
+        """
+        token_count = len(residual)
+        top_k = self.model.config.top_k
+        magnitudes = tokens.view(-1, token_count, tokens.shape[1]).abs().amax(2)  # [E, T]
+        ids = magnitudes.topk(top_k, 0).indices.T.reshape(-1, 1)  # [T * k, 1]
+        rows = ids[:, 0] * token_count + torch.arange(len(ids), device=ids.device) // top_k
+        routed = Routed(
+            layer=layer,
+            tokens=tokens[rows],
+            ids=ids,
+            weights=torch.ones_like(ids).float(),
+            residual=residual.repeat_interleave(top_k, 0),
+        )
+        return torch.zeros_like(tokens).index_copy_(0, rows, self.experts(routed))
+
+    def _load_on_use(self, module: Any, prefix: str) -> None:
+        """Make a module read its weights before it runs, and drop them afterwards unless they are resident."""
+        empty_weights = module.state_dict()
+        names = {key: self._stored_name(f"{prefix}.{key}", empty.shape) for key, empty in empty_weights.items()}
+        if self._linear_input:
+            for key, name in names.items():
+                owner = module.get_submodule(key.rpartition(".")[0])
+                if isinstance(owner, nn.Linear) and key.endswith("weight"):
+                    owner.register_forward_pre_hook(partial(_replace_input, self._linear_input, name))
+        forward = module.forward
+
+        def forward_with_weights(*arguments: Any, **options: Any) -> Any:
             if any(tensor.is_meta for tensor in module.state_dict().values()):
-                values = {key: self.model.read(str(name), self.device) for key, name in names.items()}
-                module.load_state_dict(values, assign=True)
+                weights = {key: self.model.read(name, self.device) for key, name in names.items()}
+                module.load_state_dict(weights, assign=True)
             try:
                 return forward(*arguments, **options)
             finally:
                 if not self._resident:
-                    module.load_state_dict(empty, assign=True)
+                    module.load_state_dict(empty_weights, assign=True)
 
-        module.forward = loaded
+        module.forward = forward_with_weights
 
-    def _before_linear(self, name: str, _: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
-        assert self._linear_input is not None
-        return self._linear_input(name, inputs[0])
+    def _stored_name(self, transformers_name: str, shape: torch.Size) -> str:
+        name = self._stored_names.get(common_name(transformers_name))
+        if name is None or self.model.weights[name].shape != shape:
+            raise MoeconvError(
+                f"transformers needs {transformers_name} as {list(shape)}, and the model has no such tensor."
+            )
+        return name
 
 
-class _Experts(nn.Module):
-    def __init__(self, runner: Runner, layer: Layer) -> None:
+class _ExpertsModule(nn.Module):
+    """Takes the place of transformers' experts. It has no weights."""
+
+    def __init__(self, run: Callable[[Tensor, Tensor | None, Tensor | None], Tensor]) -> None:
         super().__init__()
-        self._runner, self._layer = runner, layer
+        self._run = run
 
     def forward(self, tokens: Tensor, ids: Tensor | None = None, weights: Tensor | None = None) -> Tensor:
-        runner = self._runner
-        residual = runner._residual.flatten(0, -2)
-        if ids is not None and weights is not None:
-            return runner.experts(Routed(self._layer, tokens, ids, weights.float(), residual))
-        # Where routing weighs the input, each expert is given every token: zeros, unless it was chosen.
-        by_expert, top_k = tokens.view(-1, len(residual), tokens.shape[1]), runner.model.config.top_k
-        ids = by_expert.abs().amax(2).topk(top_k, 0).indices.T.reshape(-1, 1)
-        rows = ids[:, 0] * len(residual) + torch.arange(len(ids), device=ids.device) // top_k
-        routed = Routed(
-            self._layer, tokens[rows], ids, torch.ones_like(ids).float(), residual.repeat_interleave(top_k, 0)
-        )
-        return torch.zeros_like(tokens).index_copy_(0, rows, runner.experts(routed))
+        return self._run(tokens, ids, weights)
 
 
-def _build(model: Model, device: torch.device) -> Any:
-    model.require_understood()
-    transformers = require_extra("transformers", "eval")
-    # transformers saves an infinity as {"__float__": "Infinity"}.
-    text = json.dumps(with_quantization_config(model.checkpoint.config, None))
-    raw = json.loads(text, object_hook=lambda table: math.inf if table == {"__float__": "Infinity"} else table)
-    kind = model.family.transformers_type or str(raw.pop("model_type", None))
-    if kind not in transformers.CONFIG_MAPPING:
-        raise MoeconvError(
-            f"transformers {transformers.__version__} has no model {kind!r}, and no remote one is run. Upgrade it."
-        )
-    # A config may name kernels to fetch and run, and is not trusted to.
-    safe = {
-        key: value
-        for key, value in raw.items()
-        if key not in ("model_type", "auto_map") and "implementation" not in key
-    }
-    try:
-        config = transformers.AutoConfig.for_model(kind, **safe).get_text_config()
-        config._attn_implementation = config._experts_implementation = None
-        with torch.device("meta"):
-            module = transformers.MODEL_MAPPING[type(config)]._from_config(config, dtype=torch.float32)
-    except Exception as error:  # it validates a config in many ways
-        raise MoeconvError(f"transformers cannot build the model from its config.json: {error}") from error
-    for name, child in list(module.named_modules()):
-        if "Rotary" in type(child).__name__:  # its tables are computed, not stored
-            module.set_submodule(name, type(child)(config).to(device))
-    return module.eval().requires_grad_(False)
-
-
-def _key(name: str) -> str:
-    """The same for a tensor's name on disk and in transformers."""
-    name = re.sub(r"^(model\.|language_model\.|backbone\.)+", "", name)
-    name = re.sub(r"^embed\w*", "embed", name)
-    return name.replace(".block_sparse_moe.", ".mlp.").replace(".router.layer.", ".router.")
-
-
-def _in_batches(forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-    hidden = arguments[0] if arguments else options["hidden_states"]
-    count, step = len(hidden), max(_ATTENTION_TOKENS // hidden.shape[1], 1)
-    if (
-        hidden.ndim != 3
-        or count <= step
-        or any(hasattr(value, "get_seq_length") for value in (*arguments, *options.values()))
-    ):
-        return forward(*arguments, **options)
-
-    def part(value: Any, start: int) -> Any:
-        if isinstance(value, tuple):
-            return tuple(part(item, start) for item in value)
-        return (
-            value[start : start + step]
-            if isinstance(value, Tensor) and value.ndim > 1 and len(value) == count
-            else value
-        )
-
-    outputs: list[Any] = []
-    for start in range(0, count, step):
-        output = forward(*part(arguments, start), **{key: part(value, start) for key, value in options.items()})
-        outputs.append(
-            (output[0], None, *output[2:]) if isinstance(output, tuple) else output
-        )  # less the attention map
-    if not isinstance(outputs[0], tuple):
-        return torch.cat(outputs)
-    return tuple(None if column[0] is None else torch.cat(column) for column in zip(*outputs, strict=True))
+def _replace_input(linear_input: LinearInput, name: str, _linear: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
+    return linear_input(name, inputs[0])

@@ -2,14 +2,13 @@ import pytest
 import torch
 
 from moeconv.models.model import open_model
-from moeconv.models.runner import runner as runner_module
 from moeconv.models.runner.experts import StreamedExperts
 from moeconv.models.runner.generation import generate
 from moeconv.models.runner.runner import Runner
-from moeconv.storage.tensors import CPU
 from tests.support.families import SETTINGS
 from tests.support.weights import relative_error
 
+CPU = torch.device("cpu")
 IDS = torch.randint(3, 64, (3, 12), generator=torch.Generator().manual_seed(0))
 
 
@@ -20,26 +19,29 @@ def runner_for(folder):
 
 @pytest.mark.parametrize("name", SETTINGS)
 def test_a_layer_at_a_time_equals_transformers(family, name, monkeypatch):
-    monkeypatch.setattr(runner_module, "_ATTENTION_TOKENS", 24)
+    monkeypatch.setattr("moeconv.models.runner.batching._TOKENS_AT_ONCE", 24)
     folder, reference = family(name)
-    runner, loaded = runner_for(folder), []
+    runner = runner_for(folder)
+    loaded_between_layers = []
 
     def watch(index, hidden, run):
-        loaded.append(sum(not each.is_meta for each in runner.module.parameters()))
+        loaded_between_layers.append([key for key, weight in runner.module.named_parameters() if not weight.is_meta])
         return run()
 
     runner.wrap_layer = watch
     with torch.no_grad():
-        assert relative_error(runner.logits(runner.hidden_states(IDS).last_hidden_state), reference(IDS).logits) < 1e-4
-    assert set(loaded) == {0}
+        logits = runner.logits(runner.hidden_states(IDS).last_hidden_state)
+        assert relative_error(logits, reference(IDS).logits) < 1e-4
+    assert runner.vocabulary_size == logits.shape[-1]
+    assert loaded_between_layers == [[]] * len(runner.module.layers)
 
 
 @pytest.mark.parametrize("name", ["qwen3_moe", "qwen3_next", "deepseek_v3", "gpt_oss"])
 def test_generation_with_padding_equals_one_prompt_at_a_time(family, name):
     folder, reference = family(name)
     prompts = [IDS[0].tolist(), IDS[1, :5].tolist()]
-    for prompt, ours in zip(
-        prompts, generate(runner_for(folder), prompts, 3, lambda logits: logits.argmax(1)), strict=True
-    ):
+    continuations = generate(runner_for(folder), prompts, 3, lambda logits: logits.argmax(1))
+    for prompt, continuation in zip(prompts, continuations, strict=True):
         with torch.no_grad():
-            assert reference(torch.tensor([prompt + ours])).logits[0, -4:-1].argmax(1).tolist() == ours
+            logits = reference(torch.tensor([prompt + continuation])).logits
+        assert logits[0, -4:-1].argmax(1).tolist() == continuation

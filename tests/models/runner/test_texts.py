@@ -7,20 +7,24 @@ from moeconv.models.model import open_model
 from moeconv.models.runner.texts import load_tokenizer, token_rows
 from tests.support.text import babble
 
-A, B = babble(10, 1), babble(10, 2)
+A = babble(10, 1)
+B = babble(10, 2)
 CHAT = [{"role": "user", "content": A}, {"role": "assistant", "content": B}]
 
 
 @pytest.fixture
 def read(speaking, tmp_path):
+    """From a name to the words of its first row. With a content, that is first saved as a file of this name."""
     tokenizer = load_tokenizer(open_model(speaking("qwen3_moe")))
 
-    def words(name, content=None):
+    def first_row(name, content=None):
+        source = name
         if content is not None:
-            (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        return tokenizer.decode(token_rows(name if content is None else tmp_path / name, tokenizer, 4, 64)[0])
+            source = tmp_path / name
+            source.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return tokenizer.decode(token_rows(source, tokenizer, 4, 64)[0])
 
-    return words
+    return first_row
 
 
 @pytest.mark.parametrize(
@@ -57,7 +61,7 @@ def test_files_as_people_save_them(read, name, content, expected):
         ("a.jsonl", '{"text": "a"}\n\n{"body": "b"}', 'line 3 has neither "text" nor "messages"'),
         ("a.jsonl", '{"messages": [{"content": "a"}]}', "Give each a role"),
         ("some/where.txt", None, "neither a file nor a data set"),
-        ("~nouser/where.txt", None, "neither a file nor a data set"),
+        ("~nouser/where.txt", None, "unknown home folder"),
     ],
 )
 def test_faulty_files(read, name, content, message):
@@ -79,3 +83,13 @@ def test_a_data_set(read, tmp_path, monkeypatch):
 def test_a_model_without_a_tokenizer(qwen):
     with pytest.raises(MoeconvError, match="no tokenizer files"):
         load_tokenizer(open_model(qwen))
+
+
+def test_loading_a_tokenizer_downloads_no_weights(speaking, hub):
+    files = {path.name: path.read_bytes() for path in speaking("qwen3_moe").iterdir()}
+    sub_model = {"audio_tokenizer/config.json": b"{}", "audio_tokenizer/model.safetensors": b"weights"}
+    hub.commit("owner/model", files | sub_model)
+    model = open_model("owner/model")
+    assert load_tokenizer(model).eos_token == "</s>"
+    assert (model.folder / "audio_tokenizer/config.json").exists()
+    assert list(model.folder.rglob("*.safetensors")) == []
