@@ -1,34 +1,25 @@
-"""Evaluates a quantized model against its source. It can fail."""
+"""`evaluate`: measures a quantized model against its source, and gives a verdict."""
 
-import gc
-import math
-import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from moeconv.errors import MoeconvError
-from moeconv.evaluation import significance
-from moeconv.evaluation.on_tasks import TaskRunner, TaskSpec, server_model
-from moeconv.evaluation.on_text import Pass, measure_text
-from moeconv.evaluation.serving import fits_in_memory, serving_runner
-from moeconv.evaluation.text_identity import TextIdentity, merged, with_distinct_names
+from moeconv.evaluation.on_tasks import TaskEvaluator
+from moeconv.evaluation.on_text import default_max_kl, measure_text, sample_texts
+from moeconv.evaluation.options import TaskOptions, TextOptions, parse_reference_scores, parse_tasks
+from moeconv.evaluation.serving import ServedModel
+from moeconv.evaluation.text_identity import merge_text_results, with_distinct_names
 from moeconv.kernels.choice import KernelChoice
 from moeconv.models.model import Model, open_model
-from moeconv.models.runner.runner import Runner
-from moeconv.models.runner.texts import load_tokenizer, require_known_tokens, token_rows
+from moeconv.models.runner.texts import load_tokenizer
 from moeconv.numerics.devices import choose_device, explained
-from moeconv.numerics.formats import all_formats
+from moeconv.paths import typed_path
 from moeconv.progress import Progress
-from moeconv.report import MIN_TOKENS, Evaluation, TaskResult, TextResult
+from moeconv.report import Evaluation, TextResult
 from moeconv.storage.output import EVALUATION, REPORT, json_bytes, replace_file
-from moeconv.storage.records import read_evaluation, read_report
-
-Paths = str | Path | Sequence[str | Path]
+from moeconv.storage.records import read_evaluation
 
 
 @explained()
@@ -36,7 +27,7 @@ def evaluate(
     model: str | Path,
     *,
     source: str | Path | None = None,
-    text: Paths = (),
+    text: str | Path | Sequence[str | Path] = (),
     samples: int = 8,
     sequence_length: int = 512,
     max_kl: float | None = None,
@@ -55,160 +46,134 @@ def evaluate(
     device: str | None = None,
     progress: Progress | None = None,
 ) -> Evaluation:
-    """The arguments are the flags of `moeconv eval`. In moeconv's own output, the result is also stored."""
-    texts = [text] if isinstance(text, str | Path) else list(text)
-    specs = list(dict.fromkeys(TaskSpec.parse(item) for item in _items(tasks)))
-    names = [spec.name for spec in specs]
-    references = _references(_items(reference), names)
-    problems = {
-        "Say what to measure on, with --text FILE or --tasks NAMES.": not texts and not specs,
-        "--text compares with the source. Pass --source.": texts and not source,
-        "A task needs something to compare with. Pass --source, or --reference TASK=SCORE.": not source
-        and len(references) < len(specs),
-        "Two of --tasks have one name. Give each a YAML file with a name of its own.": len(set(names)) < len(names),
-        "--server answers tasks only. Pass --tasks.": server and not specs,
-        "--max-kl must be a number, 0 or more.": max_kl is not None and not 0 <= max_kl < math.inf,
-        "--limit must be 1 or more.": limit is not None and limit < 1,
-    }
-    for message in filter(problems.get, problems):
-        raise MoeconvError(message)
-    where, progress = choose_device(device), progress or Progress()
-    choice = None if kernel is None else KernelChoice.parse(None if kernel.lower() == "auto" else kernel, None)
-    subject, original = (
-        open_model(model, revision, family),
-        open_model(source, source_revision, family) if source else None,
+    """Measure a quantized model on text, on lm-eval's tasks, or on both, as `moeconv eval` does.
+
+    If `model` is a folder that moeconv wrote, the results are also stored there, in `moeconv-eval.json`.
+    It needs the `eval` extra.
+
+    Args:
+        model: The quantized model's folder, or its Hub id.
+        source: The model that it was made from. Texts need it, and so do tasks without a `reference`.
+        text: One or more texts to compare predictions on. Each is a UTF-8 file, a file of JSON lines, or a Hub data
+            set as `owner/name[:config[:split]]`.
+        samples: How many sequences to take, evenly, from each text.
+        sequence_length: The tokens in each sequence. The model's context length limits it.
+        max_kl: A text fails if its mean KL divergence is above this. The default is the format's own limit.
+        weights_only: Leave the activations unquantized, where the format would quantize them.
+        kernel: Run the routed experts on a real fused kernel, on a GPU. It is `"auto"`, a provider such as
+            `"cutlass"`, or one kernel as `moeconv kernels` lists it.
+        tasks: lm-eval's tasks, as a list or separated by commas. Each is a name, a YAML file, or `NAME=FILE` for
+            local JSON lines.
+        limit: How many samples of each task to run. The default is all.
+        num_fewshot: The examples in each prompt. The default is the task's own.
+        reference: Known scores out of 100, each as `TASK=SCORE`. The source does not run on those tasks.
+        server: The URL of an OpenAI-compatible server, which answers the tasks in place of `model`.
+        served_model: The model's name on that server. The default is `model`.
+        revision: The branch, tag or commit of a `model` on the Hub.
+        source_revision: The same for `source`.
+        family: A TOML file that describes a model family which moeconv does not know.
+        trust_remote_code: Allow a tokenizer that is the model's own code.
+        device: `"cpu"`, `"cuda"` or `"cuda:N"`. The default is a GPU, if there is one.
+        progress: Receives progress and notices.
+
+    Returns:
+        A result for each text and each task. A model that is too inaccurate raises nothing: check `passed`.
+
+    Raises:
+        MoeconvError: The model cannot be judged. An option may be wrong, a model or a text may be unreadable, or
+            there may be too few samples for any model to fail.
+    """
+    text_options = TextOptions(
+        texts=[text] if isinstance(text, str | Path) else list(text),
+        samples=samples,
+        sequence_length=sequence_length,
+        max_kl=max_kl,
     )
-    if original and _outline(original) != _outline(subject):
-        raise MoeconvError(f"{source} has other layers or sizes than {model}. Give the model that it was made from.")
-    tokenizer = load_tokenizer(original or subject, trust_remote_code)
+    task_specs = parse_tasks(tasks)
+    task_options = TaskOptions(
+        specs=task_specs,
+        reference_scores=parse_reference_scores(reference, task_specs),
+        limit=limit,
+        num_fewshot=num_fewshot,
+        server=server,
+        served_model=served_model or str(model),
+    )
+    _require_a_comparison(text_options, task_options, has_source=bool(source))
+    torch_device = choose_device(device)
+    kernel_choice = _parse_kernel(kernel)
+    progress = progress or Progress()
 
-    def runner(which: Model, resident: bool = False) -> tuple[Runner, str]:
-        which.checkpoint.files.fetch(which.checkpoint.shards)
-        own = which is subject
-        return serving_runner(
-            which, where, own and not weights_only, choice if own else None, resident and fits_in_memory(which, where)
-        )
-
-    def answerer(which: Model) -> Any:
-        from moeconv.evaluation.harness_model import HarnessModel
-
-        if server and which is subject:
-            return server_model(server, served_model or str(model), tokenizer)
-        progress.notice(f"Putting the task to {which.checkpoint.files.label}.")
-        gc.collect()  # the last runner holds a model's weights, and its hooks refer back to it
-        return HarnessModel(runner(which, resident=True)[0], tokenizer, progress)
-
-    harness = TaskRunner(specs) if specs else None
-    results = Evaluation()
-    if original and texts:
-        length = min(sequence_length, subject.config.count("max_position_embeddings") or sequence_length)
-        rows = {TextIdentity.of(path): _enough_rows(path, tokenizer, samples, length) for path in texts}
-        results.texts.extend(
-            _on_texts(
-                rows, runner(original)[0], *runner(subject), _limit(subject) if max_kl is None else max_kl, progress
+    quantized = ServedModel(
+        open_model(model, revision, family), torch_device, round_activations=not weights_only, kernel=kernel_choice
+    )
+    original = None
+    if source:
+        original = ServedModel(open_model(source, source_revision, family), torch_device)
+        if _outline(original.model) != _outline(quantized.model):
+            raise MoeconvError(
+                f"{source} has other layers or sizes than {model}. Give the model that it was made from."
             )
-        )
-    for name in harness.names if harness else ():
-        assert harness is not None
-        results.tasks.append(
-            _on_task(harness, name, answerer, subject, references.get(name, original), limit, num_fewshot)
-        )
-    _store(subject, results, model)
-    return results
+    tokenizer = load_tokenizer((original or quantized).model, trust_remote_code)
+
+    # This comes first, so that an unknown task is refused before the texts run.
+    task_evaluator = TaskEvaluator(task_options, tokenizer, progress) if task_options.specs else None
+    evaluation = Evaluation()
+    if original and text_options.texts:
+        evaluation.texts.extend(_evaluate_texts(text_options, quantized, original, tokenizer, progress))
+    if task_evaluator:
+        evaluation.tasks.extend(task_evaluator.evaluate(quantized, original))
+    if typed_path(model).is_dir():
+        _store(quantized.model, evaluation)
+    return evaluation
 
 
-def _enough_rows(text: str | Path, tokenizer: Any, samples: int, length: int) -> torch.Tensor:
-    rows = token_rows(text, tokenizer, samples, length)
-    if (predicted := rows[:, 1:].numel()) < MIN_TOKENS:
-        raise MoeconvError(
-            f"{text} gives {predicted} tokens to predict, and a verdict needs {MIN_TOKENS}. "
-            "Give a longer text, or raise --samples or --sequence-length."
-        )
-    return rows
+def _require_a_comparison(text_options: TextOptions, task_options: TaskOptions, *, has_source: bool) -> None:
+    if not text_options.texts and not task_options.specs:
+        raise MoeconvError("Say what to measure on, with --text FILE or --tasks NAMES.")
+    if text_options.texts and not has_source:
+        raise MoeconvError("--text compares with the source. Pass --source.")
+    if task_options.needs_source and not has_source:
+        raise MoeconvError("A task needs something to compare with. Pass --source, or --reference TASK=SCORE.")
 
 
-def _on_texts(
-    texts: dict[TextIdentity, torch.Tensor],
-    source: Runner,
-    quantized: Runner,
-    activations: str,
-    max_kl: float,
-    progress: Progress,
-) -> list[TextResult]:
-    report = read_report(quantized.model.checkpoint.files)
-    results = []
-    for text, rows in texts.items():
-        was_seen = text.was_calibrated_on(report.calibration if report else None)
-        if was_seen:
-            progress.notice(f"The model was calibrated on {text.name}, so this result flatters it. Use other text too.")
-        require_known_tokens(rows, quantized.model)
-        ours = Pass.over(quantized, rows, progress)
-        result = measure_text(text.name, rows, Pass.over(source, rows, progress), ours, activations, max_kl)
-        results.append(replace(result, text_digest=text.digest, calibration_text=was_seen))
-    return with_distinct_names(results)
-
-
-def _on_task(
-    harness: TaskRunner,
-    name: str,
-    answerer: Callable[[Model], Any],
-    subject: Model,
-    reference: Model | float | None,
-    limit: int | None,
-    shots: int | None,
-) -> TaskResult:
-    assert reference is not None
-    if not isinstance(reference, Model):
-        significance.require_power(name, reference, 0, 0.0)  # a group's size is not known before it runs
-        scores = harness.run(name, answerer(subject), limit, shots)
-        return significance.unpaired(name, scores.metric, list(scores.by_sample.values()), reference)
-    theirs = harness.run(name, answerer(reference), limit, shots).by_sample
-    significance.paired(name, "", [*theirs.values()], [*theirs.values()])  # a refusal comes before the second run
-    ours = harness.run(name, answerer(subject), limit, shots)
-    return significance.paired(name, ours.metric, [ours.by_sample[key] for key in theirs], [*theirs.values()])
-
-
-def _limit(model: Model) -> float:
-    return max(
-        (all_formats()[name].max_kl for name in model.formats),
-        default=max(fmt.max_kl for fmt in all_formats().values()),
-    )
+def _parse_kernel(kernel: str | None) -> KernelChoice | None:
+    if kernel is None:
+        return None
+    if kernel.lower() == "auto":
+        return KernelChoice()
+    return KernelChoice.parse(kernel, None)
 
 
 def _outline(model: Model) -> tuple[object, ...]:
-    shapes = [(layer.index, mlp.count, mlp.hidden) for layer, mlp in model.routed if not layer.is_mtp]
-    return shapes, model.config.top_k, model.config.count("vocab_size")
+    """Return the sizes that a model shares with its source."""
+    layers = [(layer.index, spec.count, spec.hidden) for layer, spec in model.routed if not layer.is_mtp]
+    return layers, model.config.top_k, model.config.count("vocab_size")
 
 
-def _items(value: str | Sequence[str]) -> list[str]:
-    return [
-        item.strip()
-        for each in ([value] if isinstance(value, str) else value)
-        for item in each.split(",")
-        if item.strip()
-    ]
+def _evaluate_texts(
+    options: TextOptions, quantized: ServedModel, source: ServedModel, tokenizer: Any, progress: Progress
+) -> list[TextResult]:
+    texts = sample_texts(options, quantized.model, tokenizer)
+    max_kl = default_max_kl(quantized.model) if options.max_kl is None else options.max_kl
+    source_predictor = source.predictor(progress)
+    quantized_predictor = quantized.predictor(progress)
+    results = []
+    for text in texts:
+        if text.is_calibration_text:
+            progress.notice(
+                f"The model was calibrated on {text.identity.name}, so this result flatters it. Use other text too."
+            )
+        results.append(measure_text(text, source_predictor, quantized_predictor, max_kl))
+    return with_distinct_names(results)
 
 
-def _references(items: list[str], names: list[str]) -> dict[str, float]:
-    scores = {}
-    for item in items:
-        name, _, score = item.rpartition("=")
-        name = name.strip().lower() or (names[0].lower() if len(names) == 1 else "")
-        try:
-            scores[names[[each.lower() for each in names].index(name)]] = float(score)
-        except ValueError:
-            raise MoeconvError(f"--reference {item} must be TASK=SCORE, for one of --tasks and out of 100.") from None
-    return scores
-
-
-def _store(model: Model, new: Evaluation, given: str | Path) -> None:
-    """Beside results on other texts and tasks. Another tool's folder, or the Hub's cache, stays as it is."""
+def _store(model: Model, new: Evaluation) -> None:
+    """Add the results to those in the model's folder. Another tool's folder, or the Hub's cache, stays as it is."""
     files = model.checkpoint.files
-    folder = Path(os.path.expanduser(given))  # noqa: PTH111 (pathlib raises at an unknown user)
-    if REPORT not in files.sizes or files.revision or not folder.is_dir():
+    if REPORT not in files.sizes or files.revision:
         return
     old = read_evaluation(files) or Evaluation()
-    texts = merged(old.texts, new.texts)
-    tasks = {each.task: each for each in (*old.tasks, *new.tasks)}
+    tasks_by_name = {result.task: result for result in (*old.tasks, *new.tasks)}
+    merged = Evaluation(texts=merge_text_results(old.texts, new.texts), tasks=list(tasks_by_name.values()))
     with suppress(PermissionError):
-        replace_file(files.folder / EVALUATION, json_bytes(Evaluation(texts, [*tasks.values()]).to_dict()))
+        replace_file(files.folder / EVALUATION, json_bytes(merged.to_dict()))

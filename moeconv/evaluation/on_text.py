@@ -1,70 +1,95 @@
-"""How far a model's predictions on text lie from its source's."""
+"""Measures how far a model's predictions on text lie from its source's."""
 
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, cast
 
-import torch
 from torch import Tensor
 
-from moeconv.models.runner.divergence import compare_predictions
-from moeconv.models.runner.runner import Routed, Runner
-from moeconv.progress import Progress
-from moeconv.report import Estimate, TextResult, binomial_error
+from moeconv.errors import MoeconvError
+from moeconv.evaluation.estimates import estimate_mean, estimate_perplexity, estimate_share
+from moeconv.evaluation.options import TextOptions
+from moeconv.evaluation.predictor import Predictions, Predictor
+from moeconv.evaluation.text_identity import TextIdentity
+from moeconv.models.model import Model
+from moeconv.models.runner.divergence import compare_log_probabilities
+from moeconv.models.runner.texts import require_known_tokens, token_rows
+from moeconv.numerics.formats import all_formats
+from moeconv.report import MIN_TOKENS, Estimate, TextResult
+from moeconv.storage.records import read_report
 
-_SPAN = 64  # tokens; neighbours' errors are related, so standard errors come from the means of spans
+_KL_OF_A_NAN = 1e9  # a model that predicts NaN must fail, with a figure that JSON can hold
 
 
 @dataclass(frozen=True)
-class Pass:
-    runner: Runner
-    hidden: Tensor  # [rows, length, H]
-    routes: Tensor  # [layers, rows, length, k], sorted
-
-    @classmethod
-    def over(cls, runner: Runner, rows: Tensor, progress: Progress) -> "Pass":
-        routes, experts, step = [], runner.experts, runner.model.checkpoint.nbytes // len(runner.model.routed)
-
-        def recording(routed: Routed) -> Tensor:
-            routes.append(routed.ids.view(*rows.shape, -1).sort().values.int().cpu())
-            progress.advance(step)
-            return experts(routed)
-
-        progress.start(step * sum(not layer.is_mtp for layer, _ in runner.model.routed))
-        runner.experts = recording
-        try:
-            return cls(runner, runner.hidden_states(rows).last_hidden_state, torch.stack(routes))
-        finally:
-            runner.experts = experts
-
-    def part(self, rows: slice) -> "Pass":
-        return Pass(self.runner, self.hidden[rows], self.routes[:, rows])
+class SampledText:
+    identity: TextIdentity
+    rows: Tensor  # token ids, `[rows, length]`
+    is_calibration_text: bool = False
 
 
-def measure_text(name: str, rows: Tensor, source: Pass, quantized: Pass, activations: str, max_kl: float) -> TextResult:
-    compared = compare_predictions(source.runner, source.hidden, quantized.runner, quantized.hidden, rows)
-    kl = _mean(compared.kl.nan_to_num(1e9, 1e9))
+def sample_texts(options: TextOptions, model: Model, tokenizer: Any) -> list[SampledText]:
+    """Take the rows that `model` will be measured on. A text that is given twice counts once."""
+    length = options.sequence_length
+    if context_length := model.config.count("max_position_embeddings"):
+        length = min(length, context_length)
+    report = read_report(model.checkpoint.files)
+    calibration = report.calibration if report else None
+
+    texts = {}
+    for source in options.texts:
+        identity = TextIdentity.of(source)
+        rows = token_rows(source, tokenizer, options.samples, length)
+        _require_enough_tokens(source, rows)
+        require_known_tokens(rows, model)
+        texts[identity] = SampledText(identity, rows, identity.was_calibrated_on(calibration))
+    return list(texts.values())
+
+
+def measure_text(text: SampledText, source: Predictor, quantized: Predictor, max_kl: float) -> TextResult:
+    """Compare two models' predictions on a text. The result passes if the mean KL divergence is within `max_kl`."""
+    actual = quantized.predict(text.rows)
+    expected = source.predict(text.rows)
+    comparison = compare_log_probabilities(
+        expected.log_probabilities, actual.log_probabilities, text.rows, expected.vocabulary_size
+    )
+    kl = estimate_mean(comparison.kl.nan_to_num(nan=_KL_OF_A_NAN, posinf=_KL_OF_A_NAN))
     return TextResult(
-        name, compared.kl.numel(), activations, kl,
-        top1_agreement=_share(compared.same_top),
-        routing_changed=_share((source.routes != quantized.routes).any(3).double().mean(0)),
-        perplexity=_exponential(_mean(compared.loss)),
-        source_perplexity=_exponential(_mean(compared.source_loss)),
-        max_kl=max_kl, passed=kl.value <= max_kl,
-    )  # fmt: skip
+        text=text.identity.name,
+        tokens=comparison.kl.numel(),
+        activations=quantized.activations,
+        kl=kl,
+        top1_agreement=estimate_share(comparison.same_top),
+        # SHIM: drop the cast once TextResult.routing_changed is optional.
+        routing_changed=cast(Estimate, _routing_changed(expected, actual)),
+        perplexity=estimate_perplexity(comparison.loss),
+        source_perplexity=estimate_perplexity(comparison.source_loss),
+        max_kl=max_kl,
+        passed=kl.value <= max_kl,
+        text_digest=text.identity.digest,
+        calibration_text=text.is_calibration_text,
+    )
 
 
-def _mean(values: Tensor) -> Estimate:
-    flat = values.flatten()
-    spans = torch.stack([span.mean() for span in flat.tensor_split(max(len(flat) // _SPAN, 2))])
-    # A few spans may agree by chance, so the error is at least what independent tokens would give.
-    error = max(spans.std() / len(spans) ** 0.5, flat.std() / len(flat) ** 0.5)
-    return Estimate(float(flat.mean()), float(error))
+def default_max_kl(model: Model) -> float:
+    """Return the highest limit among the model's formats, or among all formats if it is not quantized."""
+    formats = all_formats()
+    names = model.formats or list(formats)
+    return max(formats[name].max_kl for name in names)
 
 
-def _share(values: Tensor) -> Estimate:
-    mean = _mean(values)
-    return Estimate(mean.value, max(mean.standard_error, binomial_error(mean.value, values.numel())))
+def _routing_changed(source: Predictions, quantized: Predictions) -> Estimate | None:
+    """Return the share of tokens whose set of experts differs, averaged over the layers, if both routings are known."""
+    if source.routing is None or quantized.routing is None:
+        return None
+    changed = (source.routing != quantized.routing).any(3)  # [layers, rows, length]
+    return estimate_share(changed.double().mean(0))
 
 
-def _exponential(loss: Estimate) -> Estimate:
-    value, error = torch.tensor([loss.value, loss.standard_error], dtype=torch.float64).nan_to_num(100.0).clamp(max=100)
-    return Estimate(float(value.exp()), float(value.exp() * error))
+def _require_enough_tokens(source: str | Path, rows: Tensor) -> None:
+    predicted_tokens = rows[:, 1:].numel()
+    if predicted_tokens < MIN_TOKENS:
+        raise MoeconvError(
+            f"{source} gives {predicted_tokens} tokens to predict, and a verdict needs {MIN_TOKENS}. "
+            "Give a longer text, or raise --samples or --sequence-length."
+        )

@@ -1,116 +1,147 @@
-"""A checkpoint as an engine would compute it: with its activations quantized too, or on the real fused kernel."""
+"""Runs a checkpoint as an engine would: with its activations quantized too, or on the real fused kernel."""
 
+import math
 import os
 from collections.abc import Callable
-from functools import cache, partial
+from dataclasses import dataclass
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from moeconv.errors import MoeconvError
-from moeconv.kernels.choice import KernelChoice, arch_of
+from moeconv.evaluation.predictor import RunnerPredictor
+from moeconv.kernels.archs import arch_of
+from moeconv.kernels.choice import KernelChoice
 from moeconv.kernels.kernel import Kernel
-from moeconv.kernels.layer import PackedLayer, unavailable
+from moeconv.kernels.layer import PackedLayer
 from moeconv.kernels.packing import Packing
-from moeconv.models.dialects.stored import StoredWeight
 from moeconv.models.families.structure import MlpSpec
 from moeconv.models.matrices import load_scalars
 from moeconv.models.model import Model
 from moeconv.models.runner.experts import StreamedExperts
 from moeconv.models.runner.runner import Routed, Runner
-from moeconv.numerics.backends import FASTEST, load_backend
-from moeconv.numerics.formats import E4M3, Format
-from moeconv.numerics.rounding import Rounding
-from moeconv.numerics.tensor import QuantizedTensor
+from moeconv.numerics.activations import round_activations
+from moeconv.progress import Progress
+
+_KERNEL_BATCH_TOKENS = 4096
 
 
-def rounded_inputs(fmt: Format, values: Tensor, static_scale: Tensor | None) -> Tensor:
-    """What a kernel for this format multiplies with."""
-    coding, flat = fmt.coding, values.flatten(0, -2).contiguous()
-    if fmt.activations == "unquantized" or not len(flat):
-        return values
-    if coding.scale_type in ("e8m0", "e4m3"):
-        codes, scales = load_backend(FASTEST[values.device.type]).encode(flat[None], coding, Rounding(), static_scale)
-        return QuantizedTensor(fmt, codes, scales, static_scale).decode().view_as(values)
-    # Under float scales: one for each token's run of a block's width, or one for the whole batch.
-    width = coding.block_of(1, flat.shape[1])[1]
-    runs = pad(flat, (0, -flat.shape[1] % width)).unflatten(1, (-1, width))
-    amax = runs.abs().amax(2, keepdim=True) if coding.block else runs.abs().amax()
-    scale = amax.clamp(min=1e-10) / E4M3.largest if static_scale is None else static_scale
-    rounded = (runs / scale).clamp(-E4M3.largest, E4M3.largest).to(torch.float8_e4m3fn).float() * scale
-    return rounded.flatten(1)[:, : flat.shape[1]].reshape(values.shape)
+@dataclass(frozen=True)
+class ServedModel:
+    """A checkpoint, and how to run it. It holds no weights: each of its runners does."""
+
+    model: Model
+    device: torch.device
+    round_activations: bool = False  # whether to simulate the rounding that the formats ask for
+    kernel: KernelChoice | None = None  # runs the quantized routed experts; without one, torch does
+
+    def runner(self, resident: bool = False) -> Runner:
+        """Return a new runner. A model on the Hub is downloaded first."""
+        checkpoint = self.model.checkpoint
+        checkpoint.files.fetch(checkpoint.shards)
+        rounder = _ActivationRounder(self.model, self.device)
+        expert_input = rounder.expert_input if self.round_activations else None
+        linear_input = rounder.linear_input if self.round_activations else None
+        streamed = StreamedExperts(self.model, self.device, round_inputs=expert_input, resident=resident)
+        kernels = self._kernels
+
+        def compute_experts(routed: Routed) -> Tensor:
+            if routed.spec.module in kernels:
+                return self._run_kernel(kernels[routed.spec.module], routed)
+            return streamed(routed)
+
+        return Runner(self.model, self.device, compute_experts, linear_input=linear_input, resident=resident)
+
+    def predictor(self, progress: Progress) -> RunnerPredictor:
+        return RunnerPredictor(self.runner(), self._describe_activations(), progress)
+
+    def fits_in_memory(self) -> bool:
+        """Whether all the weights fit on the device in float32, with room to spare."""
+        if self.device.type == "cuda":
+            available_bytes, _ = torch.cuda.mem_get_info(self.device)
+        else:
+            available_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        weight_count = sum(math.prod(weight.shape) for weight in self.model.weights.values())
+        return weight_count * torch.float32.itemsize < available_bytes / 3
+
+    def _describe_activations(self) -> str:
+        if self._kernels:
+            return ", ".join(dict.fromkeys(f"kernel {kernel.label}" for kernel in self._kernels.values()))
+        formats = (weight.format for weight in self.model.weights.values())
+        if self.round_activations and any(fmt and fmt.activations != "unquantized" for fmt in formats):
+            return "simulated"
+        return "unquantized"
+
+    @cached_property
+    def _kernels(self) -> dict[str, Kernel]:
+        """The kernel for each quantized layer, by its experts' module."""
+        if self.kernel is None:
+            return {}
+        choice = KernelChoice(self.kernel.kernel, arch_of(self.device))
+        return {
+            spec.module: self._choose_kernel(spec, choice)
+            for _, spec in self.model.routed
+            if self.model.stored(spec).format
+        }
+
+    def _choose_kernel(self, spec: MlpSpec, choice: KernelChoice) -> Kernel:
+        stored = self.model.stored(spec)
+        fitting = choice.fitting(stored.format, self.model.activation, stored.has_biases)
+        usable = [kernel for kernel in fitting if stored.has_input_scales or not kernel.static_inputs]
+        for kernel in usable:
+            if not kernel.unavailable(self.device):
+                return kernel
+        if usable:
+            reason = usable[0].unavailable(self.device)
+        else:
+            reason = f"{fitting[0].name} needs input scales, and the model has none"
+        raise MoeconvError(f"--kernel was given, and none can run: {reason}.")
+
+    def _run_kernel(self, kernel: Kernel, routed: Routed) -> Tensor:
+        spec = routed.spec
+        experts = self.model.stored(spec).load(self.model.folder, range(spec.count), self.device)
+        packing = Packing.of(kernel.layout, experts)
+        top_k = routed.ids.shape[1]
+        layer = PackedLayer(kernel, packing, packing.pack(experts), top_k)
+        outputs = []
+        for start in range(0, len(routed.tokens), _KERNEL_BATCH_TOKENS):
+            batch = routed.part(slice(start, start + _KERNEL_BATCH_TOKENS))
+            outputs.append(layer(batch.tokens, batch.ids, batch.weights).float())
+        return torch.cat(outputs)
 
 
-def fits_in_memory(model: Model, device: torch.device) -> bool:
-    """In float32, with room to spare."""
-    if device.type == "cuda":
-        free = torch.cuda.mem_get_info(device)[0]
-    else:
-        free = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return sum(4 * torch.Size(weight.shape).numel() for weight in model.weights.values()) < free / 3
+class _ActivationRounder:
+    """Rounds each quantized weight's input, as an engine does."""
 
+    def __init__(self, model: Model, device: torch.device) -> None:
+        self._model = model
+        self._device = device
+        self._roundings: dict[tuple[str, ...], Callable[[Tensor], Tensor]] = {}  # by the weights that share one
 
-def serving_runner(
-    model: Model, device: torch.device, simulate: bool, kernel: KernelChoice | None = None, resident: bool = False
-) -> tuple[Runner, str]:
-    """Also says what becomes of the activations."""
+    def linear_input(self, name: str, values: Tensor) -> Tensor:
+        return self._round((name,), values)
 
-    @cache
-    def rounding(names: tuple[str, ...]) -> Callable[[Tensor], Tensor]:
-        weights = [model.weights[name] for name in names]
-        if not simulate or (fmt := weights[0].format) is None:
+    def expert_input(self, spec: MlpSpec, for_down: bool, values: Tensor) -> Tensor:
+        projection = "down" if for_down else "up"
+        return self._round(tuple(spec.weights(projection)), values)
+
+    def _round(self, names: tuple[str, ...], values: Tensor) -> Tensor:
+        if names not in self._roundings:
+            self._roundings[names] = self._make_rounding(names)
+        return self._roundings[names](values)
+
+    def _make_rounding(self, names: tuple[str, ...]) -> Callable[[Tensor], Tensor]:
+        weights = [self._model.weights[name] for name in names]
+        fmt = weights[0].format
+        if fmt is None:
             return lambda values: values
-        return partial(rounded_inputs, fmt, static_scale=_static_scale(model, weights, device))
-
-    def round_experts(mlp: MlpSpec, down: bool, values: Tensor) -> Tensor:
-        return rounding(tuple(mlp.weights("down" if down else "up")))(values)
-
-    streamed = StreamedExperts(model, device, round_experts, resident)
-    kernels = {
-        mlp.module: _kernel(model, mlp, kernel, device)
-        for _, mlp in model.routed
-        if kernel and model.stored(mlp).format
-    }
-
-    def experts(routed: Routed) -> Tensor:
-        mlp = routed.layer.routed
-        assert mlp is not None
-        return _on_kernel(model, mlp, kernels[mlp.module], routed) if mlp.module in kernels else streamed(routed)
-
-    runner = Runner(model, device, experts, lambda name, values: rounding((name,))(values), resident)
-    quantizes = simulate and any(
-        weight.format and weight.format.activations != "unquantized" for weight in model.weights.values()
-    )
-    ran = ", ".join(dict.fromkeys(f"kernel {each.label}" for each in kernels.values()))
-    return runner, ran or ("simulated" if quantizes else "unquantized")
-
-
-def _static_scale(model: Model, weights: list[StoredWeight], device: torch.device) -> Tensor | None:
-    """The engines take a layer's largest."""
-    if not weights[0].format or weights[0].format.activations != "static":
-        return None
-    if (scales := load_scalars(model.folder, weights, "input_scale", device)) is None:
-        raise MoeconvError(
-            f"{weights[0].module} or a sibling has no input scale. Run `moeconv verify`, or pass --weights-only."
-        )
-    return scales.amax(0, keepdim=True)
-
-
-def _kernel(model: Model, mlp: MlpSpec, choice: KernelChoice, device: torch.device) -> Kernel:
-    stored = model.stored(mlp)
-    fitting = KernelChoice(choice.kernel, arch_of(device)).fitting(stored.format, model.activation, stored.has_biases)
-    usable = [each for each in fitting if stored.has_input_scales or not each.static_inputs]
-    for kernel in usable:
-        if not unavailable(kernel, device):
-            return kernel
-    reason = unavailable(usable[0], device) if usable else f"{fitting[0].id} needs input scales, and the model has none"
-    raise MoeconvError(f"--kernel was given, and none can run: {reason}.")
-
-
-def _on_kernel(model: Model, mlp: MlpSpec, kernel: Kernel, routed: Routed) -> Tensor:
-    experts = model.stored(mlp).load(model.folder, range(mlp.count), routed.tokens.device)
-    packing = Packing.of(kernel.layout, experts)
-    layer = PackedLayer(kernel, packing, packing.pack(experts), routed.ids.shape[1])
-    batches = zip(*(each.split(4096) for each in (routed.tokens, routed.ids, routed.weights)), strict=True)
-    return torch.cat([layer(*batch).float() for batch in batches])
+        if fmt.activations != "static":
+            return partial(round_activations, fmt, static_scale=None)
+        scales = load_scalars(self._model.folder, weights, "input_scale", self._device)
+        if scales is None:
+            raise MoeconvError(
+                f"{weights[0].module} or a sibling has no input scale. Run `moeconv verify`, or pass --weights-only."
+            )
+        # The engines use the largest of a layer's input scales for all its experts.
+        return partial(round_activations, fmt, static_scale=scales.amax(0, keepdim=True))

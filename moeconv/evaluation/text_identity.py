@@ -1,22 +1,22 @@
 """Tells texts apart by their content, since a stored result may not name a local path."""
 
 import hashlib
-import os
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePath
 
+from moeconv.paths import typed_path
 from moeconv.report import Coverage, TextResult
 
 
 @dataclass(frozen=True)
 class TextIdentity:
-    name: str  # a file's base name, or a data set as it was given
+    name: str  # a file's base name, or a data set as the user named it
     digest: str | None  # the SHA-256 of the file; None for a data set
 
     @classmethod
     def of(cls, text: str | Path) -> "TextIdentity":
-        path = Path(os.path.expanduser(text))  # noqa: PTH111 (pathlib raises at an unknown user)
+        path = typed_path(text)
         if not path.is_file():
             return cls(str(text), None)
         with path.open("rb") as file:
@@ -32,18 +32,25 @@ class TextIdentity:
 
 
 def with_distinct_names(results: list[TextResult]) -> list[TextResult]:
-    """Where different files have one name, each name ends in the start of its file's digest."""
-    digests = defaultdict(set)
+    """Where different files have one name, append the start of each file's digest to it."""
+    digests_by_name = defaultdict(set)
     for result in results:
-        digests[_base_name(result)].add(result.text_digest)
-    return [
-        replace(result, text=_base_name(result) + _ending(result)) if len(digests[_base_name(result)]) > 1 else result
-        for result in results
-    ]
+        digests_by_name[_base_name(result)].add(result.text_digest)
+
+    renamed = []
+    for result in results:
+        name = _base_name(result)
+        if len(digests_by_name[name]) > 1:
+            result = replace(result, text=name + _digest_suffix(result))
+        renamed.append(result)
+    return renamed
 
 
-def merged(old: list[TextResult], new: list[TextResult]) -> list[TextResult]:
-    """A new result replaces the one for the same text and activations. One without a digest goes by its name."""
+def merge_text_results(old: list[TextResult], new: list[TextResult]) -> list[TextResult]:
+    """Let each new result replace the old one for the same text and activations, and keep the other old ones.
+
+    An old result without a digest is matched by its name alone.
+    """
     results = {(_base_name(result), result.text_digest, result.activations): result for result in old}
     for result in new:
         results.pop((_base_name(result), None, result.activations), None)
@@ -51,9 +58,9 @@ def merged(old: list[TextResult], new: list[TextResult]) -> list[TextResult]:
     return with_distinct_names(list(results.values()))
 
 
-def _ending(result: TextResult) -> str:
+def _digest_suffix(result: TextResult) -> str:
     return f" ({result.text_digest[:8]})" if result.text_digest else ""
 
 
 def _base_name(result: TextResult) -> str:
-    return result.text.removesuffix(_ending(result))
+    return result.text.removesuffix(_digest_suffix(result))

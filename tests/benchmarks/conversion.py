@@ -20,9 +20,16 @@ from tests.benchmarks.processes import measure
 from tests.support.large import make_large
 
 GPU = torch.cuda.is_available()
-SHAPE = (8, 128, 2048, 768) if GPU else (24, 32, 1024, 512, 122_000)
-CASES = ["mxfp8", "fp8-block", "nvfp4:absmax", "nvfp4", *(["fp8", "nvfp4a16", "mxfp4"] if GPU else [])]
-PEER_SCHEMES = {"mxfp8": "MXFP8", "nvfp4:absmax": "NVFP4A16"} | ({} if GPU else {"fp8-block": "FP8_BLOCK"})
+CASES = ["mxfp8", "fp8-block", "nvfp4:absmax", "nvfp4"]
+PEER_SCHEMES = {"mxfp8": "MXFP8", "nvfp4:absmax": "NVFP4A16"}
+if GPU:
+    SHAPE = (8, 128, 2048, 768)
+    RUNS = 4
+    CASES += ["fp8", "nvfp4a16", "mxfp4"]
+else:
+    SHAPE = (24, 32, 1024, 512, 122_000)
+    RUNS = 2
+    PEER_SCHEMES["fp8-block"] = "FP8_BLOCK"
 PEER = """
 import sys
 from llmcompressor import model_free_ptq
@@ -31,50 +38,62 @@ model_free_ptq(*sys.argv[1:3], scheme=sys.argv[3], ignore=["re:.*mlp.gate$", "re
 
 
 class Stopwatch(moeconv.Progress):
-    """From the first byte read: planning is start-up."""
+    """Starts when the first byte is read, since planning counts as start-up."""
 
     def start(self, total_bytes):
         self.started = time.perf_counter()
 
 
+def cleared(folder):
+    shutil.rmtree(folder, ignore_errors=True)
+    return folder
+
+
+def measure_case(case, source, output, source_gb, with_peer):
+    """Return the line to print for one `FORMAT[:ROUNDING]`."""
+    fmt, _, rounding = case.partition(":")
+    options = {"format": fmt, "validate": "kernel" if GPU else "auto"}
+    if rounding:
+        options["rounding"] = rounding
+
+    seconds, floor_seconds = [], []
+    for _ in range(RUNS):
+        stopwatch = Stopwatch()
+        report = moeconv.quantize(source, cleared(output), **options, progress=stopwatch)
+        seconds.append(time.perf_counter() - stopwatch.started)
+        cleared(output)
+        started = time.perf_counter()
+        floor(source, output, report.output_bytes)
+        floor_seconds.append(time.perf_counter() - started)
+    # The first run compiles, so it is left out.
+    speed = source_gb / statistics.median(seconds[1:])
+    floor_speed = source_gb / statistics.median(floor_seconds[1:])
+
+    flags = [word for name, value in options.items() for word in (f"--{name}", value)]
+    process = measure("-m", "moeconv", "quantize", source, "-o", cleared(output), *flags)
+    floor_process = measure("-m", "tests.benchmarks.floor", source, cleared(output), report.output_bytes)
+    line = (
+        f"{case:13} steady {speed:5.2f} GB/s, floor {floor_speed:5.2f} ({speed / floor_speed:.0%}); "
+        f"first run {seconds[0]:.1f} s; "
+        f"process {process.seconds:.1f} s in {process.resident_gb:.2f} GB, "
+        f"floor {floor_process.seconds:.1f} s ({process.seconds / floor_process.seconds:.2f}x)"
+    )
+    if with_peer and case in PEER_SCHEMES:
+        peer = measure("-c", PEER, source, cleared(output), PEER_SCHEMES[case])
+        ratio = peer.seconds / process.seconds
+        line += f"; llm-compressor {peer.seconds:.1f} s in {peer.resident_gb:.1f} GB ({ratio:.1f}x moeconv's)"
+    return line
+
+
 def main(scratch, cases, with_peer):
-    source, output = make_large(scratch / "source", *SHAPE), scratch / "out"
-    size = sum(path.stat().st_size for path in source.glob("*.safetensors")) / 1e9
-
-    def fresh():
-        shutil.rmtree(output, ignore_errors=True)
-        return output
-
-    print(f"{torch.cuda.get_device_name() if GPU else 'CPU'}, {size:.1f} GB")
+    source = make_large(scratch / "source", *SHAPE)
+    source_gb = sum(path.stat().st_size for path in source.glob("*.safetensors")) / 1e9
+    print(f"{torch.cuda.get_device_name() if GPU else 'CPU'}, {source_gb:.1f} GB")
     for case in cases:
-        fmt, _, rounding = case.partition(":")
-        options = {"format": fmt, "validate": "kernel" if GPU else "auto"} | (
-            {"rounding": rounding} if rounding else {}
-        )
-        ours, floors = [], []
-        for _ in range(4 if GPU else 2):  # the first compiles
-            report = moeconv.quantize(source, fresh(), **options, progress=(watch := Stopwatch()))
-            ours.append(time.perf_counter() - watch.started)
-            fresh()
-            started = time.perf_counter()
-            floor(source, output, report.output_bytes)
-            floors.append(time.perf_counter() - started)
-        steady, least = (size / statistics.median(times[1:]) for times in (ours, floors))
-        flags = [word for name, value in options.items() for word in (f"--{name}", value)]
-        whole, resident, _ = measure("-m", "moeconv", "quantize", source, "-o", fresh(), *flags)
-        whole_floor = measure("-m", "tests.benchmarks.floor", source, fresh(), report.output_bytes)[0]
-        line = (
-            f"{case:13} steady {steady:5.2f} GB/s, floor {least:5.2f} ({steady / least:.0%}); "
-            f"first run {ours[0]:.1f} s; "
-            f"process {whole:.1f} s in {resident:.2f} GB, floor {whole_floor:.1f} s ({whole / whole_floor:.2f}x)"
-        )
-        if with_peer and case in PEER_SCHEMES:
-            seconds, resident, _ = measure("-c", PEER, source, fresh(), PEER_SCHEMES[case])
-            line += f"; llm-compressor {seconds:.1f} s in {resident:.1f} GB ({seconds / whole:.1f}x ours)"
-        print(line, flush=True)
+        print(measure_case(case, source, scratch / "out", source_gb, with_peer), flush=True)
 
 
 if __name__ == "__main__":
-    folder, *named = (word for word in sys.argv[1:] if word != "--no-peer")
+    folder, *named_cases = (word for word in sys.argv[1:] if word != "--no-peer")
     with tempfile.TemporaryDirectory(dir=folder) as temporary:
-        main(Path(temporary), named or CASES, "--no-peer" not in sys.argv)
+        main(Path(temporary), named_cases or CASES, with_peer="--no-peer" not in sys.argv)

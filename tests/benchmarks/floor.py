@@ -11,19 +11,22 @@ _CHUNK = 8 * 2**20
 
 def floor(source, output, written_bytes):
     """Each thread has its own output file, since writes to one file queue."""
-    chunks = [
-        (path, at) for path in sorted(source.glob("*.safetensors")) for at in range(0, path.stat().st_size, _CHUNK)
-    ]
-    threads, share = min(len(os.sched_getaffinity(0)), 16), written_bytes // len(chunks)
+    chunks = []
+    for path in sorted(source.glob("*.safetensors")):
+        chunks += [(path, offset) for offset in range(0, path.stat().st_size, _CHUNK)]
+    threads = min(len(os.sched_getaffinity(0)), 16)
+    written_per_chunk = written_bytes // len(chunks)
     output.mkdir()
 
-    def work(number):
+    def work(thread):
+        start = thread * len(chunks) // threads
+        stop = (thread + 1) * len(chunks) // threads
         buffer = memoryview(bytearray(_CHUNK))
-        with (output / str(number)).open("wb", buffering=0) as target:
-            for path, at in chunks[number * len(chunks) // threads : (number + 1) * len(chunks) // threads]:
+        with (output / str(thread)).open("wb", buffering=0) as target:
+            for path, offset in chunks[start:stop]:
                 with path.open("rb", buffering=0) as file:
-                    os.preadv(file.fileno(), [buffer], at)
-                target.write(buffer[:share])
+                    os.preadv(file.fileno(), [buffer], offset)
+                target.write(buffer[:written_per_chunk])
             os.fsync(target.fileno())
 
     with ThreadPoolExecutor(threads) as pool:

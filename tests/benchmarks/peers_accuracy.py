@@ -16,7 +16,7 @@ from transformers import GraniteMoeForCausalLM
 
 from moeconv.models.model import open_model
 from moeconv.models.runner.texts import load_tokenizer, token_rows
-from moeconv.numerics.gptq import _nearest
+from moeconv.numerics.elements import E2M1
 
 LLM_COMPRESSOR = {
     "llm-compressor-gptq": ("GPTQModifier", "memoryless_minmax"),
@@ -33,12 +33,14 @@ PROJECTIONS = ("gate", "up", "down")
 class LinearExperts(torch.nn.ModuleList):
     """One Linear for each projection, which both tools quantize as they do any other."""
 
-    def __init__(self, fused):
-        super().__init__(torch.nn.Module() for _ in fused.down_proj)
-        for expert, gate_up, down in zip(self, fused.gate_up_proj, fused.down_proj, strict=True):
+    def __init__(self, stacked):
+        super().__init__(torch.nn.Module() for _ in stacked.down_proj)
+        for expert, gate_up, down in zip(self, stacked.gate_up_proj, stacked.down_proj, strict=True):
             for name, weight in zip(PROJECTIONS, (*gate_up.chunk(2), down), strict=True):
-                expert.add_module(f"{name}_proj", linear := torch.nn.Linear(*weight.shape[::-1], bias=False))
+                rows, columns = weight.shape
+                linear = torch.nn.Linear(columns, rows, bias=False)
                 linear.weight.data = weight.data.clone()
+                expert.add_module(f"{name}_proj", linear)
 
     def forward(self, tokens, ids, weights):
         output = torch.zeros_like(tokens)
@@ -61,9 +63,9 @@ def round_to_fp4(_, values, amax, global_amax=None, quantize_scales=True, larges
     """Stands in for the one GPU kernel that ModelOpt's searches call."""
     scales = amax.float().reshape(-1, 1) / 6
     if quantize_scales:
-        outer = (amax.max() if global_amax is None else global_amax).float() / (6 * largest_scale)
-        scales = (scales / outer).clamp(2**-9, 448).to(torch.float8_e4m3fn).float() * outer
-    return _nearest(values.reshape(len(scales), -1) / scales).mul_(scales).view_as(values)
+        global_scale = (amax.max() if global_amax is None else global_amax).float() / (6 * largest_scale)
+        scales = (scales / global_scale).clamp(2**-9, 448).to(torch.float8_e4m3fn).float() * global_scale
+    return E2M1.round(values.reshape(len(scales), -1) / scales).mul_(scales).view_as(values)
 
 
 def by_modelopt(model, rows, setting):
@@ -93,21 +95,23 @@ def by_llm_compressor(model, rows, setting):
         pipeline="sequential",
         sequential_targets=["GraniteMoeDecoderLayer"],
     )
-    return lambda each: fake_quantize(
-        each.weight, each.weight_scale, None, scheme.weights, global_scale=each.weight_global_scale
+    return lambda linear: fake_quantize(
+        linear.weight, linear.weight_scale, None, scheme.weights, global_scale=linear.weight_global_scale
     )
 
 
 @torch.no_grad()
 def main(source, text, output, setting):
-    source, output = open_model(source), Path(output)
+    source = open_model(source)
+    output = Path(output)
     model = Headless.from_pretrained(source.folder, dtype=torch.float32)
     model.lm_head = torch.nn.Identity()
     blocks = [layer.block_sparse_moe for layer in model.model.layers]
     for block in blocks:
         block.experts = LinearExperts(block.experts)
     rows = token_rows(text, load_tokenizer(source), 32, 512)
-    decode = (by_modelopt if setting in MODELOPT else by_llm_compressor)(model, rows, setting)
+    quantize = by_modelopt if setting in MODELOPT else by_llm_compressor
+    decode = quantize(model, rows, setting)  # from a Linear to its rounded weight
 
     tensors = load_file(source.folder / "model.safetensors")
     for (_, mlp), block in zip(source.routed, blocks, strict=True):

@@ -15,6 +15,7 @@ import moeconv
 from tests.benchmarks.processes import measure
 from tests.support.large import make_large
 
+# Layers, experts, hidden size, intermediate size and, for some, the vocabulary.
 MODELS = {"ten Granites": (240, 32, 1024, 512, 1_220_000), "a DeepSeek-V3 layer": (1, 256, 7168, 2048)}
 JOB = """
 import atexit, torch, moeconv.cli
@@ -28,11 +29,13 @@ def memory(scratch, devices):
         source = make_large(scratch / "source", *shape, fill="--sparse" not in sys.argv)
         size = sum(path.stat().st_size for path in source.iterdir()) / 1e9
         for device in devices:
-            flags = "--format", "fp8-block", "--device", device, "--validate", "kernel" if device == "cuda" else "auto"
-            seconds, resident, on_gpu = measure("-c", JOB, "quantize", source, "-o", scratch / "out", *flags)
+            validation = "kernel" if device == "cuda" else "auto"
+            flags = ["--format", "fp8-block", "--device", device, "--validate", validation]
+            cost = measure("-c", JOB, "quantize", source, "-o", scratch / "out", *flags)
+            gpu_gb = float(cost.stdout.splitlines()[-1])
             print(
-                f"{name}, {size:.1f} GB, {device}: {seconds:.0f} s, "
-                f"{resident:.2f} GB resident, {float(on_gpu):.2f} GB of GPU",
+                f"{name}, {size:.1f} GB, {device}: {cost.seconds:.0f} s, "
+                f"{cost.resident_gb:.2f} GB resident, {gpu_gb:.2f} GB of GPU",
                 flush=True,
             )
             shutil.rmtree(scratch / "out")
@@ -49,7 +52,8 @@ def planning(scratch):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory(dir=sys.argv[1]) as temporary:
-        if devices := [word for word in sys.argv[2:] if word in ("cpu", "cuda")]:
+        devices = [word for word in sys.argv[2:] if word in ("cpu", "cuda")]
+        if devices:
             memory(Path(temporary), devices)
         if "planning" in sys.argv:
             planning(Path(temporary))

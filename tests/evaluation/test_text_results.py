@@ -1,17 +1,14 @@
 import hashlib
 import json
-import math
 import shutil
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
-import torch
 
 import moeconv
 from moeconv import MoeconvError
-from moeconv.evaluation.on_text import _mean, _share
-from moeconv.evaluation.text_identity import TextIdentity, merged
+from moeconv.evaluation.text_identity import TextIdentity, merge_text_results
 from moeconv.report import Coverage, Estimate, Evaluation
 from moeconv.storage.hub import locate
 from moeconv.storage.records import read_evaluation
@@ -23,11 +20,11 @@ OLD = Path(__file__).parents[1] / "stored" / "v1" / "calibrated"
 
 
 @pytest.fixture
-def folder(converted, tmp_path):
-    return shutil.copytree(converted("mxfp8", "qwen3_moe"), tmp_path / "model")
+def folder(quantized_copy):
+    return quantized_copy("mxfp8")
 
 
-def written(path, seed):
+def write_text(path, seed):
     path.parent.mkdir()
     path.write_text(babble(300, seed))
     return path
@@ -40,13 +37,15 @@ def test_too_few_tokens_are_not_judged(speaking, folder, texts):
 
 
 def test_texts_with_one_name(speaking, folder, tmp_path):
-    paths = [written(tmp_path / name / "test.txt", seed) for seed, name in enumerate("abc")]
+    paths = [write_text(tmp_path / name / "test.txt", seed) for seed, name in enumerate("abc")]
     first, second = moeconv.evaluate(folder, source=speaking("qwen3_moe"), text=paths[:2], **SHORT).texts
-    assert first.text != second.text and first.kl != second.kl
+    assert first.text != second.text
+    assert first.kl != second.kl
     for path in (paths[2], paths[0]):
         moeconv.evaluate(folder, source=speaking("qwen3_moe"), text=path, **SHORT)
     stored = read_evaluation(locate(folder)).texts
-    assert stored[:2] == [first, second] and len({result.text for result in stored}) == len(stored) == 3
+    assert stored[:2] == [first, second]
+    assert len({result.text for result in stored}) == len(stored) == 3
     assert all(result.text.startswith("test.txt (") and "/" not in result.text for result in stored)
 
 
@@ -55,13 +54,13 @@ def test_the_calibration_text_is_marked_by_its_content(speaking, whole_nvfp4, te
     report = read_json(folder, "moeconv-report.json")
     report["calibration"]["text_digest"] = hashlib.sha256(texts[0].read_bytes()).hexdigest()
     (folder / "moeconv-report.json").write_text(json.dumps(report))
-    given = [shutil.copy(texts[0], tmp_path / "renamed.txt"), written(tmp_path / "other" / texts[0].name, 5)]
-    evaluation = moeconv.evaluate(folder, source=speaking("qwen3_moe"), text=given, **SHORT)
+    paths = [shutil.copy(texts[0], tmp_path / "renamed.txt"), write_text(tmp_path / "other" / texts[0].name, 5)]
+    evaluation = moeconv.evaluate(folder, source=speaking("qwen3_moe"), text=paths, **SHORT)
     assert [row[0] for row in evaluation.tables()[0][1:]] == ["renamed.txt (calibration text)", "seen.txt"]
 
     del report["calibration"]["text_digest"]
     (folder / "moeconv-report.json").write_text(json.dumps(report))
-    moeconv.evaluate(folder, source=speaking("qwen3_moe"), text=given, **SHORT)
+    moeconv.evaluate(folder, source=speaking("qwen3_moe"), text=paths, **SHORT)
     assert [result.calibration_text for result in read_evaluation(locate(folder)).texts] == [False, True]
 
 
@@ -71,26 +70,12 @@ def test_a_data_set_is_known_by_its_name():
     assert [TextIdentity.of(name).was_calibrated_on(calibration) for name in names] == [True, False, False]
 
 
-@pytest.mark.parametrize("tokens", [100, 127, 4088])
-@pytest.mark.parametrize("period", [2, 6, 50, 10**6])
-def test_errors_are_never_below_those_of_independent_tokens(tokens, period):
-    """Misses come at even steps, so all spans look alike."""
-    hits = (torch.arange(1, tokens + 1) % period > 0).double()
-    share = float(hits.mean())
-    binomial = math.sqrt(share * (1 - share) / tokens)
-    assert _share(hits).standard_error >= max(binomial, 1 / tokens)
-    assert _mean(hits).standard_error >= binomial
-
-
-def test_related_neighbours_widen_the_error():
-    assert _share((torch.arange(4096) // 512 % 2).double()).standard_error > 5 * math.sqrt(0.25 / 4096)
-
-
 def test_an_older_result_is_shown_honestly_and_can_be_replaced():
     (old,) = read_evaluation(locate(OLD)).texts
     perfect = replace(old, tokens=10**6, top1_agreement=Estimate(1.0, 0.0))
-    _, few, many = Evaluation([old, perfect]).tables()[0]
+    _header, few, many = Evaluation([old, perfect]).tables()[0]
     assert (few[-1], many[-1]) == ("too few tokens", "passed")
-    assert "100.0% ± 0.1%" in many and "0.0% ± 4.3%" in few
+    assert "100.0% ± 0.1%" in many
+    assert "0.0% ± 4.3%" in few
     new = replace(perfect, text_digest="ab" * 32)
-    assert merged([old], [new]) == [new]
+    assert merge_text_results([old], [new]) == [new]
