@@ -37,10 +37,10 @@ def main(model: str) -> None:
         optimizer.step()
         optimizer.zero_grad()
         sent = sync.update(trainer.named_parameters(), engine)
-        in_fp8 = sum(engine[name].dtype == torch.float8_e4m3fn for name in sent)
-        print(f"step {step}: updated {len(sent)} tensors in place, {in_fp8} of them in FP8")
+        in_fp8 = [name for name in sent if engine[name].dtype == torch.float8_e4m3fn]
+        print(f"step {step}: updated {len(sent)} tensors in place, {len(in_fp8)} of them in FP8")
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        main(sys.argv[1] if sys.argv[1:] else tiny_model(scratch))
+        main(sys.argv[1] if len(sys.argv) > 1 else tiny_model(scratch))

@@ -1,4 +1,4 @@
-"""A whole Qwen3-30B-A3B update, a layer at a time, from fused tensors, and what its check for NaN costs. Needs a GPU.
+"""Times a whole Qwen3-30B-A3B update from stacked tensors, and what its default check for NaN costs. Needs a GPU.
 
 python -m tests.benchmarks.weight_sync
 """
@@ -15,7 +15,10 @@ import moeconv
 from moeconv.conversion.sync.finite import DeviceCheck
 from tests.support.large import make_large
 
-LAYERS, EXPERTS, HIDDEN, INTERMEDIATE = 48, 128, 2048, 768
+LAYERS = 48
+EXPERTS = 128
+HIDDEN = 2048
+INTERMEDIATE = 768
 VOCABULARY = 151_936
 TARGET_SECONDS = 0.15
 TARGET_CHECK_COST = 0.05
@@ -35,11 +38,13 @@ def random(*shape):
 
 def expert_weights():
     """Each layer's 1.2 GB is far beyond the GPU's cache, so one layer's values can stand for all."""
-    fused = {
+    stacked = {
         "gate_up_proj": random(EXPERTS, 2 * INTERMEDIATE, HIDDEN),
         "down_proj": random(EXPERTS, HIDDEN, INTERMEDIATE),
     }
-    return {f"model.layers.{at}.mlp.experts.{name}": value for at in range(LAYERS) for name, value in fused.items()}
+    return {
+        f"model.layers.{layer}.mlp.experts.{name}": value for layer in range(LAYERS) for name, value in stacked.items()
+    }
 
 
 def other_weights():
@@ -48,7 +53,9 @@ def other_weights():
     shapes |= {"self_attn.q_proj": (4096, HIDDEN), "self_attn.o_proj": (HIDDEN, 4096)}
     shapes |= {f"self_attn.{name}_proj": (512, HIDDEN) for name in "kv"}
     shapes |= {f"self_attn.{name}_norm": (128,) for name in "qk"}
-    weights = {f"model.layers.{at}.{name}.weight": random(*shapes[name]) for at in range(LAYERS) for name in shapes}
+    weights = {
+        f"model.layers.{layer}.{name}.weight": random(*shapes[name]) for layer in range(LAYERS) for name in shapes
+    }
     return weights | {f"{name}.weight": random(VOCABULARY, HIDDEN) for name in ("model.embed_tokens", "lm_head")}
 
 
@@ -67,21 +74,20 @@ def seconds(sync, weights):
 
 
 def with_and_without_the_check(sync, weights):
-    """Median seconds of each. The runs alternate, so that a drifting clock favours neither."""
+    """Return the median seconds of both. The runs alternate, so that a drifting clock favours neither."""
     checked, unchecked = [], []
     for _ in range(10):
         checked.append(seconds(sync, weights))
         with patch.multiple(DeviceCheck, _new_flag=lambda *_: (), scan=lambda *_: None):
             unchecked.append(seconds(sync, weights))
-    return statistics.median(checked[1:]), statistics.median(unchecked[1:])
+    return statistics.median(checked[1:]), statistics.median(unchecked[1:])  # the first runs compile
 
 
 def main():
     experts = expert_weights()
     updates = {"experts": by_layer(experts), "whole model": by_layer(experts | other_weights())}
-    print(
-        f"{torch.cuda.get_device_name()}, {sum(each.numel() for each in experts.values()) / 1e9:.0f}e9 expert weights"
-    )
+    weight_count = sum(tensor.numel() for tensor in experts.values())
+    print(f"{torch.cuda.get_device_name()}, {weight_count / 1e9:.0f}e9 expert weights")
     with tempfile.TemporaryDirectory() as folder:
         make_large(Path(folder), LAYERS, EXPERTS, HIDDEN, INTERMEDIATE, fill=False)  # the sync reads no weights
         for fmt, options in ROWS:

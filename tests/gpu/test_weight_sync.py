@@ -1,4 +1,8 @@
-"""Run tests/conversion/sync and tests/numerics on a GPU too: there their Triton cases use it."""
+"""Run tests/conversion/sync and tests/numerics on a GPU too: there their Triton cases use it.
+
+These tests start no process or thread. They round by absmax and compare with the torch back end, so a cold host
+compiles neither the scale search nor the CPU kernels for them.
+"""
 
 import warnings
 
@@ -6,8 +10,17 @@ import pytest
 import torch
 
 from moeconv import MoeconvError, WeightSync
-from tests.conversion.sync.served import assert_decodes_to, every_storage_scheme, make_served, stacked, trainer_weights
-from tests.support.checkpoints import assert_same_tensors, load
+from moeconv.numerics.backends import FASTEST
+from tests.conversion.sync.served import (
+    EXPERTS,
+    assert_decodes_to,
+    every_storage_scheme,
+    make_served,
+    scheme_of,
+    stacked,
+    trainer_weights,
+)
+from tests.support.checkpoints import assert_same_tensors
 
 
 def on_gpu(weights):
@@ -15,20 +28,26 @@ def on_gpu(weights):
 
 
 @every_storage_scheme
-def test_every_scheme_gets_the_cpus_bytes(scheme, scale_dtype, tmp_path):
+def test_every_scheme_gets_the_torch_back_ends_bytes(scheme, scale_dtype, tmp_path, monkeypatch):
+    monkeypatch.setitem(FASTEST, "cpu", "torch")
     weights = stacked(trainer_weights()) if scheme.stacked else trainer_weights()
-    sync = WeightSync(make_served(tmp_path, scheme, weights, scale_dtype))
+    sync = WeightSync(make_served(tmp_path, scheme, weights, scale_dtype), rounding="absmax")
     update = dict(sync(on_gpu(weights)))
     assert_same_tensors(update, dict(sync(weights)))
     assert_decodes_to(scheme, update, weights)
 
 
 @pytest.mark.parametrize("fmt", ["fp8", "fp8-block", "mxfp8", "mxfp4", "nvfp4"])
-def test_one_wait_finds_every_bad_tensor(qwen, fmt):
-    sync, weights = WeightSync(qwen, format=fmt), on_gpu(load(qwen))
+def test_one_wait_finds_every_bad_tensor(fmt, tmp_path):
+    """It has the shapes of the test above, so that only the scan of passed-through tensors is compiled for it."""
+    served = make_served(tmp_path, scheme_of(fmt, "compressed-tensors"), trainer_weights())
+    sync = WeightSync(served, rounding="absmax", check_passed_through=True)
+    weights = on_gpu(trainer_weights())
     buffers = {name: tensor.clone() for name, tensor in sync(weights)}
-    up = "model.layers.1.mlp.experts.2.up_proj.weight"
-    weights[up][77, 131], weights["lm_head.weight"][5, 9] = torch.nan, -torch.inf
+    up = f"{EXPERTS}.1.up_proj.weight"
+    weights[up][77, 131] = torch.nan
+    weights["lm_head.weight"][5, 9] = -torch.inf
+
     with warnings.catch_warnings(record=True) as caught, pytest.raises(MoeconvError) as raised:
         warnings.simplefilter("always")
         torch.cuda.set_sync_debug_mode("warn")
@@ -36,5 +55,8 @@ def test_one_wait_finds_every_bad_tensor(qwen, fmt):
             sync.update(weights, buffers)
         finally:
             torch.cuda.set_sync_debug_mode("default")
-    assert up in str(raised.value) and "lm_head.weight" in str(raised.value) and "gate" not in str(raised.value)
-    assert sum("called a synchronizing" in str(warning.message) for warning in caught) == 1
+    assert up in str(raised.value)
+    assert "lm_head.weight" in str(raised.value)
+    assert "gate" not in str(raised.value)
+    waits = [warning for warning in caught if "called a synchronizing" in str(warning.message)]
+    assert len(waits) == 1

@@ -1,7 +1,7 @@
-"""Recognises a trainer's expert tensors, per expert or fused, and turns them into `[E, out, in]` stacks."""
+"""Recognises a trainer's expert tensors, per expert or stacked, and turns them into `[E, out, in]` stacks."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
@@ -13,78 +13,109 @@ from moeconv.models.families.structure import Layer, MlpSpec
 
 @dataclass(frozen=True)
 class Slot:
-    """What a name holds. `up` stands for gate too when the tensor is fused."""
+    """What a trainer's tensor holds, as far as its name tells."""
 
     module: str
-    projection: str
-    expert: int | None = None  # None when fused
-    bias: bool = False
+    projection: str  # a stacked `up` holds gate too
+    expert: int | None = None  # None if all experts are stacked
+    is_bias: bool = False
 
 
 @dataclass(frozen=True)
 class Arrival:
+    """One of a trainer's tensors, as stacks of consecutive experts."""
+
+    name: str  # the trainer's
+    first_expert: int
+    stacks: dict[str, Tensor]  # by projection; for a linear, by its own name
+
+
+@dataclass(frozen=True)
+class _StackedTensor:
     name: str
-    first: int  # expert
-    stacks: dict[str, Tensor]
+    slot: Slot
+    values: Tensor
 
 
-def slots_of(family: Family, layer: Layer, mlp: MlpSpec) -> dict[str, Slot]:
-    slots = {
-        f"{module}.weight": Slot(mlp.module, projection, expert)
-        for projection in mlp.projections
-        for expert, module in enumerate(mlp.modules(projection))
-    }
-    if mlp.role == "routed":
-        # In memory, transformers fuses every family's experts, and often calls the block `mlp`.
-        names = {"up": ["experts.gate_up_proj", "experts.up_proj"], "down": ["experts.down_proj"]}
-        if family.stacked:
-            names = {"up": [*names["up"], family.stacked.gate_up], "down": [*names["down"], family.stacked.down]}
-        for block in (family.block, "mlp"):
-            for projection, tails in names.items():
-                for name in (f"{layer.name}.{block}.{tail}" for tail in tails):
-                    slots[name] = Slot(mlp.module, projection)
-                    slots[f"{name}_bias"] = Slot(mlp.module, projection, bias=True)
+def slots_of(family: Family, layer: Layer, spec: MlpSpec) -> dict[str, Slot]:
+    """Return a slot for every name under which a trainer may hold this MLP's weights and biases."""
+    slots = {}
+    for projection in spec.projections:
+        for expert, module in enumerate(spec.modules(projection)):
+            slots[f"{module}.weight"] = Slot(spec.module, projection, expert)
+    if spec.role != "routed":
+        return slots
+
+    # In memory, transformers stacks every family's experts, and often calls the block `mlp`.
+    projection_by_suffix = {"experts.gate_up_proj": "up", "experts.up_proj": "up", "experts.down_proj": "down"}
+    if family.stacked:
+        projection_by_suffix |= {family.stacked.gate_up: "up", family.stacked.down: "down"}
+    for block in (family.block, "mlp"):
+        for suffix, projection in projection_by_suffix.items():
+            name = f"{layer.name}.{block}.{suffix}"
+            slots[name] = Slot(spec.module, projection)
+            slots[f"{name}_bias"] = Slot(spec.module, projection, is_bias=True)
     return slots
 
 
 class Orienter:
-    """A square fused tensor may be either way round. Its partner never is, so it waits for that."""
+    """Turns tensors into arrivals, transposing the stacked ones that a trainer holds as `[E, in, out]`.
+
+    A square tensor's shape does not show which way round it is. It waits for its layer's other tensor, whose does.
+    """
 
     def __init__(self, family: Family) -> None:
-        self._fused = family.stacked or Stacking()
-        self._transposed: dict[str, bool] = {}
-        self.waiting: dict[str, tuple[str, Slot, Tensor]] = {}
+        self._stacking = family.stacked or Stacking()
+        self._is_transposed: dict[str, bool] = {}  # by module
+        self._waiting: dict[str, _StackedTensor] = {}  # by module
 
-    def arrivals(self, name: str, slot: Slot, tensor: Tensor, mlp: MlpSpec) -> Iterator[Arrival]:
-        rows, columns = mlp.shape(slot.projection)
+    def arrivals(self, name: str, slot: Slot, tensor: Tensor, spec: MlpSpec) -> Iterator[Arrival]:
+        """Yield nothing if the tensor must wait. Otherwise yield it, and then any tensor that waited for it."""
+        rows, columns = spec.shape(slot.projection)
         if slot.expert is not None:
             require_shape(name, tensor, [(rows, columns)])
             yield Arrival(name, slot.expert, {slot.projection: tensor[None]})
             return
-        rows *= len(mlp.projections) - 1 if slot.projection == "up" else 1
-        if slot.bias:
-            require_shape(name, tensor, [(mlp.count, rows)])
-            yield self._split(name, slot, tensor, mlp)
-            return
-        require_shape(name, tensor, [(mlp.count, rows, columns), (mlp.count, columns, rows)])
-        if rows != columns:
-            self._transposed[slot.module] = tensor.shape[1] != rows
-        elif len(mlp.projections) == 2:  # without a gate both are square
-            self._transposed[slot.module] = self._fused.transposed
-        if slot.module not in self._transposed:
-            self.waiting[slot.module] = name, slot, tensor.clone()  # the trainer may reuse its buffer
-            return
-        for each, its_slot, values in filter(None, ((name, slot, tensor), self.waiting.pop(slot.module, None))):
-            yield self._split(each, its_slot, values.mT if self._transposed[slot.module] else values, mlp)
 
-    def _split(self, name: str, slot: Slot, values: Tensor, mlp: MlpSpec) -> Arrival:
-        if slot.projection == "down" or "gate" not in mlp.projections:
-            return Arrival(name, 0, {slot.projection: values})
-        halves = stacking.half_rows(self._fused, mlp.intermediate)
-        return Arrival(name, 0, {projection: values[:, rows] for projection, rows in halves.items()})
+        is_gated = "gate" in spec.projections
+        if is_gated and slot.projection == "up":
+            rows *= 2
+        stacked = _StackedTensor(name, slot, tensor)
+        if slot.is_bias:
+            require_shape(name, tensor, [(spec.count, rows)])
+            yield self._split(stacked, spec, is_transposed=False)
+            return
+
+        require_shape(name, tensor, [(spec.count, rows, columns), (spec.count, columns, rows)])
+        if rows != columns:
+            self._is_transposed[slot.module] = tensor.shape[1] != rows
+        elif not is_gated:  # both tensors are square then, so only the family can tell
+            self._is_transposed[slot.module] = self._stacking.transposed
+        if slot.module not in self._is_transposed:
+            # This is a copy, because the trainer may reuse its buffer.
+            self._waiting[slot.module] = replace(stacked, values=tensor.clone())
+            return
+
+        is_transposed = self._is_transposed[slot.module]
+        yield self._split(stacked, spec, is_transposed=is_transposed)
+        if slot.module in self._waiting:
+            yield self._split(self._waiting.pop(slot.module), spec, is_transposed=is_transposed)
+
+    def waiting_names(self) -> list[str]:
+        return [stacked.name for stacked in self._waiting.values()]
+
+    def _split(self, stacked: _StackedTensor, spec: MlpSpec, *, is_transposed: bool) -> Arrival:
+        values = stacked.values.mT if is_transposed else stacked.values
+        if stacked.slot.projection == "up" and "gate" in spec.projections:
+            halves = stacking.half_rows(self._stacking, spec.intermediate)
+            stacks = {projection: values[:, rows] for projection, rows in halves.items()}
+        else:
+            stacks = {stacked.slot.projection: values}
+        return Arrival(stacked.name, first_expert=0, stacks=stacks)
 
 
 def require_shape(name: str, tensor: Tensor, shapes: list[tuple[int, ...]]) -> None:
+    """Raise unless the tensor is unquantized, and has one of these shapes."""
     if tensor.shape not in shapes or not tensor.is_floating_point() or tensor.itemsize == 1:
         raise MoeconvError(
             f"{name} is {tensor.dtype} {list(tensor.shape)}, and the model has unquantized {list(shapes[0])}. "

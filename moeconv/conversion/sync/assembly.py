@@ -1,7 +1,6 @@
-"""Collects what must be quantized, or sent, together. One of these serves one layer for one update."""
+"""Collects what must be quantized together, or sent together. An assembly serves one layer for one update."""
 
-import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 
 import torch
@@ -10,137 +9,154 @@ from torch import Tensor
 from moeconv.conversion.sync.arrivals import Arrival, require_shape
 from moeconv.conversion.sync.encoding import Encoding
 from moeconv.conversion.sync.finite import FiniteCheck
+from moeconv.conversion.sync.outputs import CanonicalOutput, NamedTensor
+from moeconv.conversion.sync.routes import LinearsRoute, MlpRoute
 from moeconv.errors import MoeconvError
-from moeconv.kernels.packed_mlp import PackedMlp
-from moeconv.kernels.packing import MATRICES
+from moeconv.kernels.packing import Packing
 from moeconv.models import stacking
-from moeconv.models.dialects.stored import StoredWeight
 from moeconv.models.families.family import Stacking
-from moeconv.models.matrices import stored_part
-from moeconv.models.stored_mlp import StoredMlp
-from moeconv.numerics.tensor import Matrices, dequantize
-
-Named = Iterator[tuple[str, Tensor]]
+from moeconv.numerics.tensor import Matrices
 
 
 @dataclass
-class _Partners:
-    """Stacks that are quantized together, and the trainer's name for each."""
+class _HeldStacks:
+    """Both tables have the keys of `Arrival.stacks`."""
 
     stacks: dict[str, Tensor] = field(default_factory=dict)
-    names: dict[str, str] = field(default_factory=dict)
+    trainer_names: dict[str, str] = field(default_factory=dict)
 
 
-class Assembly:
-    def __init__(self, encoding: Encoding | None, check: FiniteCheck) -> None:
-        self._encoding, self._check = encoding, check  # without an encoding, experts are packed in BF16
-        self._held: dict[int, _Partners] = {}  # by expert
+class _PartnerQuantizer:
+    """Quantizes arrivals. Where the stacks of `partners` share a global scale, they wait for each other."""
 
-    def quantize(self, arrival: Arrival, partners: list[str]) -> Mapping[str, Matrices]:
-        """Stacks that share a global scale wait for each other. The result is empty while they do."""
+    def __init__(self, encoding: Encoding | None, partners: Collection[str], check: FiniteCheck) -> None:
+        self._encoding = encoding
+        self._partners = set(partners)
+        self._check = check
+        self._held: dict[int, _HeldStacks] = {}  # by expert
+
+    def quantize(self, arrival: Arrival) -> Mapping[str, Matrices]:
+        """Return the stacks that are ready, which are none while a partner is missing."""
         if self._encoding is None:
-            # Copies, because the trainer may reuse its buffer before the layer is whole.
-            copies = {key: stack.to(torch.bfloat16, copy=True) for key, stack in arrival.stacks.items()}
-            for stack in copies.values():
-                self._check.scan(arrival.name, stack)
-            return copies
-        if not self._encoding.format.coding.global_scale or not set(arrival.stacks) < set(partners):
-            return self._encoding.quantize(arrival.stacks, dict.fromkeys(arrival.stacks, arrival.name), self._check)
-        held = self._held.pop(arrival.first, _Partners())
-        if arrival.name in held.names.values():
+            return self._copy_as_bf16(arrival)
+        trainer_names = dict.fromkeys(arrival.stacks, arrival.name)
+        lacks_partners = arrival.stacks.keys() < self._partners
+        if not (self._encoding.format.coding.global_scale and lacks_partners):
+            return self._encoding.quantize(arrival.stacks, trainer_names, self._check)
+
+        held = self._held.pop(arrival.first_expert, _HeldStacks())
+        if arrival.name in held.trainer_names.values():
             raise MoeconvError(f"{arrival.name} came twice in one update. Send each tensor once.")
-        held.names |= dict.fromkeys(arrival.stacks, arrival.name)
-        if len(held.names) == len(partners):
-            return self._encoding.quantize(held.stacks | arrival.stacks, held.names, self._check)
+        held.trainer_names |= trainer_names
+        if len(held.trainer_names) == len(self._partners):
+            return self._encoding.quantize(held.stacks | arrival.stacks, held.trainer_names, self._check)
+        # These are copies, because the trainer may reuse its buffer before the partner comes.
         held.stacks |= {key: stack.clone() for key, stack in arrival.stacks.items()}
-        self._held[arrival.first] = held
+        self._held[arrival.first_expert] = held
         return {}
 
-    def unpaired(self) -> list[str]:
-        return [name for held in self._held.values() for name in held.names.values()]
+    def waiting_names(self) -> list[str]:
+        return [name for held in self._held.values() for name in held.trainer_names.values()]
+
+    def _copy_as_bf16(self, arrival: Arrival) -> dict[str, Tensor]:
+        """Copy, because the trainer may reuse its buffer before the layer is whole."""
+        copies = {key: stack.to(torch.bfloat16, copy=True) for key, stack in arrival.stacks.items()}
+        for stack in copies.values():
+            self._check.scan(arrival.name, stack)
+        return copies
 
 
-class LinearsAssembly(Assembly):
-    def __init__(self, targets: tuple[StoredWeight, ...], encoding: Encoding, check: FiniteCheck) -> None:
-        super().__init__(encoding, check)
-        self._targets = {weight.name: weight for weight in targets}
+class LinearsAssembly:
+    def __init__(self, route: LinearsRoute, check: FiniteCheck) -> None:
+        self._weights = route.weights
+        self._quantizer = _PartnerQuantizer(route.encoding, route.weights.keys(), check)
 
-    def add(self, name: str, tensor: Tensor) -> Named:
-        require_shape(name, tensor, [self._targets[name].shape])
-        for key, quantized in self.quantize(Arrival(name, 0, {name: tensor[None]}), list(self._targets)).items():
-            yield from _canonical([self._targets[key]], quantized)
+    def add(self, name: str, tensor: Tensor) -> Iterator[NamedTensor]:
+        require_shape(name, tensor, [self._weights[name].shape])
+        arrival = Arrival(name, first_expert=0, stacks={name: tensor[None]})
+        for ready_name, quantized in self._quantizer.quantize(arrival).items():
+            yield from CanonicalOutput([self._weights[ready_name]]).tensors(quantized)
+
+    def waiting_names(self) -> list[str]:
+        return self._quantizer.waiting_names()
 
 
-class ExpertsAssembly(Assembly):
-    """Per-expert output leaves at once. Stacked output waits until FC1, or FC2, has all its experts."""
+class ExpertsAssembly:
+    """Per-expert output leaves at once. Stacked or packed output waits until FC1, or FC2, has all its experts."""
 
-    def __init__(self, target: StoredMlp | PackedMlp, encoding: Encoding | None, check: FiniteCheck) -> None:
-        super().__init__(encoding, check)
-        self._packed = target if isinstance(target, PackedMlp) else None
-        self._canonical = target.canonical if isinstance(target, PackedMlp) else target
-        self._mlps = target.spec
-        self._parts: dict[str, dict[int, Matrices]] = {name: {} for name in target.spec.projections}
+    def __init__(self, route: MlpRoute, check: FiniteCheck) -> None:
+        self._route = route
+        self._canonical = route.target.canonical
+        self._packing = route.target.packing
+        self._spec = self._canonical.spec
+        self._fc1_projections = [name for name in self._spec.projections if name != "down"]
+        self._quantizer = _PartnerQuantizer(route.encoding, self._fc1_projections, check)
+        # The quantized stacks that wait for the rest of their layer, by projection and first expert.
+        self._waiting: dict[str, dict[int, Matrices]] = {name: {} for name in self._spec.projections}
 
-    def add(self, arrival: Arrival) -> Named:
-        first_matrix = [name for name in self._mlps.projections if name != "down"]
-        if not (stacks := self.quantize(arrival, first_matrix)):
+    def add(self, arrival: Arrival) -> Iterator[NamedTensor]:
+        if self._route.rescaling:
+            arrival = self._route.rescaling.apply(arrival)
+        stacks = self._quantizer.quantize(arrival)
+        if self._packing is None and not self._spec.stacked:
+            for projection, stack in stacks.items():
+                yield from self._route.outputs[projection].tensors(stack, arrival.first_expert, count=stack.shape[0])
             return
-        for projection, quantized in stacks.items():
-            if self._packed or self._mlps.stacked:
-                self._parts[projection][arrival.first] = quantized
-            else:
-                chosen = range(arrival.first, arrival.first + quantized.shape[0])
-                yield from _canonical(self._canonical.of(projection, chosen), quantized)
-        names = ["down"] if "down" in stacks else first_matrix
-        if all(self._has_all(name) for name in names):
-            yield from self._stacked("fc2" if "down" in stacks else "fc1", {name: self._take(name) for name in names})
 
-    def add_biases(self, arrival: Arrival) -> Named:
-        if self._packed:
-            packed = self._packed.packing.pack_biases("fc2" if "down" in arrival.stacks else "fc1", arrival.stacks)
-            yield from ((f"{self._mlps.module}.{key}", bias) for key, bias in packed.items())
+        for projection, stack in stacks.items():
+            self._waiting[projection][arrival.first_expert] = stack
+        matrix = _matrix_of(arrival)
+        projections = ["down"] if matrix == "fc2" else self._fc1_projections
+        if all(self._has_all_experts(projection) for projection in projections):
+            yield from self._whole_matrix(matrix, {projection: self._take(projection) for projection in projections})
 
-    def input_scales(self, scales: tuple[float, float], device: torch.device) -> Named:
-        for matrix, scale in zip(MATRICES, scales, strict=True):
-            values = torch.full((self._mlps.count,), scale, dtype=torch.float32, device=device)
-            if self._packed:
-                yield f"{self._mlps.module}.{matrix}_input_scale", values
-                continue
-            for stack in self._canonical.stacks:
-                if (stack == "down") == (matrix == "fc2") and self._canonical.has_input_scales:
-                    weights = self._canonical.of(stack)
-                    # Stacked experts may have one input scale for all.
-                    count = len(weights) * math.prod(weights[0].parts["input_scale"].shape)
-                    yield from _deal(weights, "input_scale", values[:count])
+    def pack_biases(self, packing: Packing, arrival: Arrival) -> list[NamedTensor]:
+        return self._in_module(packing.pack_biases(_matrix_of(arrival), arrival.stacks))
 
-    def unpaired(self) -> list[str]:
-        incomplete = [name for name, parts in self._parts.items() if parts]
-        return super().unpaired() + [self._mlps.modules(name)[min(self._parts[name])] for name in incomplete]
+    def input_scales(self, fc1: float, fc2: float, device: torch.device) -> Iterator[NamedTensor]:
+        if self._route.rescaling:
+            fc2 *= self._route.rescaling.input_growth
+        if self._packing:
+            for matrix, scale in (("fc1", fc1), ("fc2", fc2)):
+                values = torch.full((self._spec.count,), scale, dtype=torch.float32, device=device)
+                yield f"{self._spec.module}.{matrix}_input_scale", values
+        elif self._canonical.has_input_scales:
+            for projection, output in self._route.outputs.items():
+                yield from output.input_scales(fc2 if projection == "down" else fc1, device)
 
-    def _has_all(self, projection: str) -> bool:
-        parts = self._parts[projection]
-        return len(parts) == self._mlps.count or (0 in parts and parts[0].shape[0] == self._mlps.count)
+    def waiting_names(self) -> list[str]:
+        names = self._quantizer.waiting_names()
+        for projection, stacks in self._waiting.items():
+            if stacks:
+                names.append(self._spec.modules(projection)[min(stacks)])
+        return names
+
+    def _has_all_experts(self, projection: str) -> bool:
+        """They come one by one, or all in one stack."""
+        stacks = self._waiting[projection]
+        if len(stacks) == self._spec.count:
+            return True
+        return 0 in stacks and stacks[0].shape[0] == self._spec.count
 
     def _take(self, projection: str) -> Matrices:
-        parts, self._parts[projection] = self._parts[projection], {}
-        return stacking.concatenate([parts[expert] for expert in sorted(parts)])
+        stacks = self._waiting[projection]
+        self._waiting[projection] = {}
+        return stacking.concatenate([stacks[first_expert] for first_expert in sorted(stacks)])
 
-    def _stacked(self, matrix: str, stacks: dict[str, Matrices]) -> Named:
-        if self._packed:
-            packed = self._packed.packing.pack_weights(matrix, stacks)
-            yield from ((f"{self._mlps.module}.{key}", tensor) for key, tensor in packed.items())
+    def _whole_matrix(self, matrix: str, stacks: dict[str, Matrices]) -> Iterator[NamedTensor]:
+        if self._packing:
+            yield from self._in_module(self._packing.pack_weights(matrix, stacks))
             return
-        name = "down" if matrix == "fc2" else "up"
-        whole = stacking.join(self._canonical.family.stacked or Stacking(), stacks.get("gate"), stacks[name])
-        yield from _canonical(self._canonical.of(name), stacking.transpose(whole) if self._mlps.transposed else whole)
+        projection = "down" if matrix == "fc2" else "up"  # a stacked `up` holds gate too
+        joined = stacking.join(self._canonical.family.stacked or Stacking(), stacks.get("gate"), stacks[projection])
+        if self._spec.transposed:
+            joined = stacking.transpose(joined)
+        yield from self._route.outputs[projection].tensors(joined)
+
+    def _in_module(self, packed: Mapping[str, Tensor]) -> list[NamedTensor]:
+        return [(f"{self._spec.module}.{key}", tensor) for key, tensor in packed.items()]
 
 
-def _canonical(weights: list[StoredWeight], matrices: Matrices) -> Named:
-    for part in weights[0].parts:
-        if part != "input_scale":
-            yield from _deal(weights, part, dequantize(matrices) if part == "values" else getattr(matrices, part))
-
-
-def _deal(weights: list[StoredWeight], part: str, stack: Tensor) -> Named:
-    tensors = stored_part(weights[0], part, stack).reshape(len(weights), *weights[0].parts[part].shape)
-    return zip((weight.parts[part].name for weight in weights), tensors.unbind(), strict=True)
+def _matrix_of(arrival: Arrival) -> str:
+    """Return a fused kernel's name for the matrix that the arrival belongs to."""
+    return "fc2" if "down" in arrival.stacks else "fc1"

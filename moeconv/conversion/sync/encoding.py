@@ -1,6 +1,6 @@
 """Quantizes a trainer's stacks under scales that the served checkpoint's dtypes hold exactly."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 
@@ -21,39 +21,41 @@ class Encoding:
 
     format: Format
     rounding: Rounding
-    bf16_global_scale: bool = False
-    reciprocal: bool = False  # it is the global scale's reciprocal that is stored
+    bf16_global_scale: bool  # whether the global scale is stored as BF16
+    reciprocal: bool  # whether its reciprocal is stored in its place
 
     @classmethod
-    def of(cls, weights: list[StoredWeight], rounding: str | None, power_of_two: bool) -> "Encoding":
-        """`weights` are quantized, and have one coding."""
+    def of(cls, weights: Sequence[StoredWeight], rounding: str | None, power_of_two: bool) -> "Encoding | None":
+        """Return the encoding for weights that have one coding, or None if they are not quantized."""
         scheme = weights[0].scheme
-        assert scheme is not None
+        if scheme is None:
+            return None
         power_of_two = power_of_two or has_narrow_block_scales(weights)
         return cls(
-            scheme.format,
-            Rounding.for_format(scheme.format, rounding, power_of_two),
-            "BF16" in stored_dtypes(weights, "global_scale"),
-            scheme.reciprocal,
+            format=scheme.format,
+            rounding=Rounding.for_format(scheme.format, rounding, power_of_two),
+            bf16_global_scale="BF16" in stored_dtypes(weights, "global_scale"),
+            reciprocal=scheme.reciprocal,
         )
 
     def quantize(
-        self, stacks: Mapping[str, Tensor], names: Mapping[str, str], check: FiniteCheck
+        self, stacks: Mapping[str, Tensor], trainer_names: Mapping[str, str], check: FiniteCheck
     ) -> dict[str, QuantizedTensor]:
-        """Matrix e of all stacks shares one global scale. `names` gives the trainer's name for each stack."""
-        backend = check.on(next(iter(stacks.values())).device)
+        """Quantize `[E, out, in]` stacks. Matrix e of all the stacks shares one global scale, if there is one."""
+        device = next(iter(stacks.values())).device
+        backend = check.backend_for(device)
         global_scale = None
         if self.format.coding.global_scale:
-            amax = reduce(torch.maximum, (backend.amax(names[key], stack) for key, stack in stacks.items()))
-            global_scale = self._global_scale(amax)
+            peaks = [backend.amax(trainer_names[key], stack) for key, stack in stacks.items()]
+            global_scale = self._global_scale(reduce(torch.maximum, peaks))
         quantized = {}
         for key, stack in stacks.items():
-            codes, scales = backend.encode(names[key], stack, self.format.coding, self.rounding, global_scale)
+            codes, scales = backend.encode(trainer_names[key], stack, self.format.coding, self.rounding, global_scale)
             quantized[key] = QuantizedTensor(self.format, codes, scales, global_scale)
         return quantized
 
     def _global_scale(self, amax: Tensor) -> Tensor | None:
-        """Rounded as it will be stored, so that the codes are chosen for the scale that the engine uses."""
+        """Round the scale as it will be stored, so that the codes are chosen for the scale that the engine uses."""
         scale = global_scale_for(amax, self.format, self.rounding)
         if scale is None or not self.bf16_global_scale:
             return scale
@@ -68,5 +70,6 @@ def stored_dtypes(weights: Iterable[StoredWeight], part: str) -> set[str]:
 
 def has_narrow_block_scales(weights: Iterable[StoredWeight]) -> bool:
     """Whether float32 block scales are stored in fewer bits. Powers of two lose nothing there."""
-    floats = (weight for weight in weights if weight.format and weight.format.coding.scale_type == "f32")
-    return not stored_dtypes(floats, "block_scales").isdisjoint({"BF16", "F8_E8M0"})
+    with_float_scales = (weight for weight in weights if weight.format and weight.format.coding.scale_type == "f32")
+    dtypes = stored_dtypes(with_float_scales, "block_scales")
+    return "BF16" in dtypes or "F8_E8M0" in dtypes

@@ -9,7 +9,8 @@ from torch import Tensor
 from moeconv.errors import MoeconvError, listing
 from moeconv.numerics.backends import FASTEST, load_backend
 from moeconv.numerics.formats import Coding
-from moeconv.numerics.rounding import E8M0_BIAS, MIN_FLOAT_SCALE, Rounding
+from moeconv.numerics.rounding import Rounding
+from moeconv.numerics.scales import E8M0_BIAS, MIN_FLOAT_SCALE
 
 _FLAGS_AT_ONCE = 4096
 # A block with a NaN or an infinity gets a scale above 2^100, a NaN, or a float32 scale at its floor.
@@ -17,7 +18,9 @@ _SUSPECT_EXPONENT = 100
 
 
 class HostCheck:
-    """On a CPU the scales can be read at once. Only a suspect scale makes it look at the weights again."""
+    """A CPU back end that raises at once. It reads the scales, and looks at the weights only if one is suspect."""
+
+    scans_cheaply = True
 
     def __init__(self, backend: Any) -> None:
         self._backend = backend
@@ -39,7 +42,7 @@ class HostCheck:
         if not tensor.sum().isfinite():  # far quicker than testing each value, but a sum may also overflow
             _require_finite(name, tensor)
 
-    def faulty(self) -> list[str]:
+    def flagged_names(self) -> list[str]:
         return []
 
 
@@ -50,10 +53,15 @@ class _Flags:
 
 
 class DeviceCheck:
-    """On a GPU the kernels set flags as they work. Reading those waits for the GPU, so it happens once, at the end."""
+    """A GPU back end whose kernels set flags as they work. Reading those waits for the GPU, so it happens once."""
+
+    # A scan is a kernel launch, about 40 us on an H100. For the hundreds of small tensors that pass through, that
+    # would add up to a fifth to an update's time.
+    scans_cheaply = False
 
     def __init__(self, backend: Any, device: torch.device) -> None:
-        self._backend, self._device = backend, device
+        self._backend = backend
+        self._device = device
         self._flags: list[_Flags] = []
 
     def amax(self, name: str, stack: Tensor) -> Tensor:
@@ -63,17 +71,22 @@ class DeviceCheck:
     def encode(
         self, name: str, stack: Tensor, coding: Coding, rounding: Rounding, global_scale: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
-        flag = self._new_flag(name) if global_scale is None else ()
+        flag = self._new_flag(name) if global_scale is None else ()  # otherwise `amax` has checked the stack
         codes, scales = self._backend.encode(stack, coding, rounding, global_scale, *flag)
         return codes, scales
 
     def scan(self, name: str, tensor: Tensor) -> None:
         self._backend.scan(tensor, *self._new_flag(name))
 
-    def faulty(self) -> list[str]:
-        return [flags.names[index] for flags in self._flags for index in flags.values.cpu().nonzero()[:, 0].tolist()]
+    def flagged_names(self) -> list[str]:
+        names = []
+        for flags in self._flags:
+            indices = flags.values.cpu().nonzero()[:, 0].tolist()
+            names += [flags.names[index] for index in indices]
+        return names
 
     def _new_flag(self, name: str) -> tuple[Tensor, int]:
+        """Return a tensor of flags, and the index in it that now stands for `name`."""
         if not self._flags or len(self._flags[-1].names) == _FLAGS_AT_ONCE:
             self._flags.append(_Flags(torch.zeros(_FLAGS_AT_ONCE, dtype=torch.int32, device=self._device)))
         flags = self._flags[-1]
@@ -84,23 +97,36 @@ class DeviceCheck:
 class FiniteCheck:
     """Serves one update. It gives each device its fastest back end, wrapped so that bad values are noticed."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, check_passed_through: bool) -> None:
+        self._check_passed_through = check_passed_through
         self._checks: dict[torch.device, HostCheck | DeviceCheck] = {}
 
-    def on(self, device: torch.device) -> HostCheck | DeviceCheck:
+    def backend_for(self, device: torch.device) -> HostCheck | DeviceCheck:
         if device not in self._checks:
             backend = load_backend(FASTEST[device.type])
-            self._checks[device] = DeviceCheck(backend, device) if hasattr(backend, "scan") else HostCheck(backend)
+            if hasattr(backend, "scan"):
+                self._checks[device] = DeviceCheck(backend, device)
+            else:
+                self._checks[device] = HostCheck(backend)
         return self._checks[device]
 
     def scan(self, name: str, tensor: Tensor) -> None:
         """Check a tensor that no encoder reads."""
-        if is_wide_float(tensor) and tensor.numel():
-            self.on(tensor.device).scan(name, tensor)
+        if is_wide_float(tensor) and tensor.numel() > 0:
+            self.backend_for(tensor.device).scan(name, tensor)
+
+    def scan_passed_through(self, name: str, tensor: Tensor) -> None:
+        """Check a tensor that the engine gets as it is, if that is cheap or was asked for.
+
+        Left unchecked, a NaN reaches the engine as a NaN. It is quantizing that could make one look like a number.
+        """
+        if self._check_passed_through or self.backend_for(tensor.device).scans_cheaply:
+            self.scan(name, tensor)
 
     def finish(self, update: str = "this update") -> None:
         """Wait for the GPUs, and raise if a kernel has set a flag."""
-        if names := [name for check in self._checks.values() for name in check.faulty()]:
+        names = [name for check in self._checks.values() for name in check.flagged_names()]
+        if names:
             raise _not_finite(list(dict.fromkeys(names)), update)
 
 

@@ -16,24 +16,24 @@ _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
 
 def renamer(rename: Rename | None) -> Callable[[str], str]:
-    """A mapping's keys are replaced wherever they begin a name, or follow one of its dots."""
+    """Return `rename` as a function. A mapping's keys are replaced where they begin a name or follow a dot."""
     if callable(rename):
         return rename
     replacements = {} if rename is None else rename
-    if not isinstance(replacements, Mapping) or not all(
-        old and isinstance(old, str) and isinstance(new, str) for old, new in replacements.items()
-    ):
+    if not _are_replacements(replacements):
         raise MoeconvError(f'rename is {rename!r:.60}. Give a function, or replacements such as {{"module.": ""}}.')
     if not replacements:
         return lambda name: name
-    choices = "|".join(map(re.escape, sorted(replacements, key=len, reverse=True)))
+    longest_first = sorted(replacements, key=len, reverse=True)
+    choices = "|".join(map(re.escape, longest_first))
     pattern = re.compile(rf"(?<![^.])(?:{choices})")
     return lambda name: pattern.sub(lambda match: replacements[match[0]], name)
 
 
 def whole_tensors(weights: Weights, rename: Callable[[str], str]) -> Iterator[tuple[str, Tensor]]:
-    """Each tensor under the checkpoint's name, detached. A DTensor is gathered, which all its ranks must do alike."""
-    for item in weights.items() if isinstance(weights, Mapping) else weights:
+    """Yield each tensor, detached, under the checkpoint's name. All ranks must gather a DTensor together."""
+    items = weights.items() if isinstance(weights, Mapping) else weights
+    for item in items:
         if isinstance(item, Tensor | str):
             raise MoeconvError("An update takes tensors with their names. Pass named_parameters() or a state dict.")
         name, tensor = item
@@ -47,8 +47,14 @@ def whole_tensors(weights: Weights, rename: Callable[[str], str]) -> Iterator[tu
         yield rename(name), tensor
 
 
-def wrapped_name(name: str, known: Container[str]) -> str | None:
-    """The known name that `name` would be without its wrappers' parts, if there is one."""
+def unwrapped_name(name: str, known: Container[str]) -> str | None:
+    """Return the known name that `name` would be without its wrappers' parts, if there is one."""
     parts = [part for part in name.split(".") if part not in _WRAPPERS]
     endings = (".".join(parts[start:]) for start in range(len(parts)))
     return next((ending for ending in endings if ending in known), None)
+
+
+def _are_replacements(value: object) -> bool:
+    if not isinstance(value, Mapping) or "" in value:
+        return False
+    return all(isinstance(old, str) and isinstance(new, str) for old, new in value.items())

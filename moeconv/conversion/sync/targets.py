@@ -2,13 +2,14 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from moeconv.conversion.planning.plan import Plan
-from moeconv.conversion.planning.work import ExpertsWork, LinearsWork
 from moeconv.conversion.sync.encoding import has_narrow_block_scales, stored_dtypes
 from moeconv.errors import MoeconvError
 from moeconv.kernels.packed_mlp import PackedMlp
+from moeconv.kernels.packing import Packing
 from moeconv.models.dialects.scheme import schemes_of
 from moeconv.models.dialects.stored import StoredWeight
 from moeconv.models.families.family import Stacking
@@ -21,93 +22,123 @@ _REMEDY = "Serve a checkpoint that `moeconv quantize` made from the unquantized 
 
 
 @dataclass(frozen=True)
+class MlpTarget:
+    """The form in which the engine takes one layer's routed experts, or a single MLP."""
+
+    canonical: StoredMlp
+    packing: Packing | None = None  # None if they are sent as a checkpoint stores them
+
+    def weights(self) -> list[StoredWeight]:
+        return [weight for stack in self.canonical.stacks for weight in self.canonical.of(stack)]
+
+
+@dataclass(frozen=True)
 class Targets:
-    mlps: dict[str, StoredMlp | PackedMlp]  # by module
-    linears: list[tuple[StoredWeight, ...]]  # those that an engine fuses stand together
+    """Everything that an update quantizes or packs. The other tensors pass through."""
+
+    mlps: dict[str, MlpTarget]  # by module
+    linears: list[tuple[StoredWeight, ...]]  # each tuple holds the linears that an engine fuses
 
     @property
     def formats(self) -> set[Format]:
-        formats = [target.format for target in self.mlps.values()] + [weights[0].format for weights in self.linears]
+        formats = [target.canonical.format for target in self.mlps.values()]
+        formats += [weights[0].format for weights in self.linears]
         return {fmt for fmt in formats if fmt}
 
-    def canonical_weights(self) -> list[StoredWeight]:
-        """The weights that are sent as a checkpoint stores them, and not packed."""
-        stored = [target for target in self.mlps.values() if isinstance(target, StoredMlp)]
-        return [weight for weights in (*map(weights_of, stored), *self.linears) for weight in weights]
+    def unpacked_mlps(self) -> list[MlpTarget]:
+        return [target for target in self.mlps.values() if target.packing is None]
 
-
-def weights_of(stored: StoredMlp) -> list[StoredWeight]:
-    return [weight for stack in stored.stacks for weight in stored.of(stack)]
+    def unpacked_weights(self) -> list[StoredWeight]:
+        """Return the weights that are sent as a checkpoint stores them."""
+        weights = [weight for target in self.unpacked_mlps() for weight in target.weights()]
+        for fused in self.linears:
+            weights += fused
+        return weights
 
 
 def planned_targets(plan: Plan) -> Targets:
-    targets = Targets({}, [])
+    targets = Targets(mlps={}, linears=[])
     for work in plan.works:
-        if isinstance(work, ExpertsWork) and isinstance(work.target, StoredMlp) and work.target.format:
-            targets.mlps[work.source.spec.module] = work.target
-        elif isinstance(work, LinearsWork) and work.targets[0].format:
-            targets.linears.append(work.targets)
+        for stored in work.target_mlps():
+            if stored.format:
+                targets.mlps[stored.spec.module] = MlpTarget(stored)
+        for weights in work.target_linears():
+            if weights[0].format:
+                targets.linears.append(weights)
     return targets
 
 
-def served_targets(model: Model) -> Targets:
+def served_targets(model: Model, packed_layers: Mapping[str, PackedMlp]) -> Targets:
     if model.quantization and model.quantization.is_rotated:
         raise MoeconvError(f"The served weights are rotated by a transform_config, and a trainer's are not. {_REMEDY}")
     model.require_understood()
-    targets = Targets({}, [])
+    targets = Targets(mlps={}, linears=[])
     remaining = {name: weight for name, weight in model.weights.items() if weight.scheme}
-    for unit in list_fused_modules(model):
-        by_coding: dict[Coding, list[StoredWeight]] = defaultdict(list)
-        for name in unit.weights:
-            if (weight := remaining.pop(name, None)) and weight.format:
-                by_coding[weight.format.coding].append(weight)
-        is_uniform = [len(weights) for weights in by_coding.values()] == [len(unit.weights)]
-        if unit.spec and is_uniform:
-            targets.mlps[unit.spec.module] = model.stored(unit.spec)
-        elif unit.spec and unit.spec.role == "routed" and by_coding:
-            raise MoeconvError(f"The projections of {unit.spec.module} are stored in different formats. {_REMEDY}")
+    for fused in list_fused_modules(model):
+        quantized = [remaining.pop(name) for name in fused.weights if name in remaining]
+        groups = _group_by_coding(quantized)
+        is_uniform = len(groups) == 1 and len(quantized) == len(fused.weights)
+        if fused.spec and is_uniform:
+            targets.mlps[fused.spec.module] = MlpTarget(model.stored(fused.spec))
+        elif fused.spec and fused.spec.role == "routed" and quantized:
+            raise MoeconvError(f"The projections of {fused.spec.module} are stored in different formats. {_REMEDY}")
         else:
-            targets.linears.extend(tuple(weights) for weights in by_coding.values())
+            targets.linears.extend(groups)
     targets.linears.extend((weight,) for weight in remaining.values())
+    for module, packed in packed_layers.items():
+        targets.mlps[module] = MlpTarget(packed.canonical, packed.packing)
     return targets
 
 
 def why_powers_of_two(model: Model, targets: Targets) -> str | None:
-    """The reason why the served checkpoint can take no other float32 block scales, if it has one."""
+    """Return the reason why the served checkpoint's float32 block scales must be powers of two, if they must."""
     config = model.quantization.config if model.quantization else {}
     for fmt in targets.formats:
         for scheme in schemes_of(fmt):
             for key, value in scheme.power_of_two_config.items():
                 if str(config.get(key)).lower() == value:
                     return f"its config has {key}: {value}"
-    if has_narrow_block_scales(targets.canonical_weights()):
+    if has_narrow_block_scales(targets.unpacked_weights()):
         return "it stores its block scales in fewer than 32 bits"
     return None
 
 
 def require_sendable(targets: Targets) -> None:
-    for weight in targets.canonical_weights():
+    """Raise if an update could not give some weight in the form that the engine holds."""
+    for weight in targets.unpacked_weights():
         if "F16" in stored_dtypes([weight], "block_scales") | stored_dtypes([weight], "global_scale"):
             raise MoeconvError(f"The scales of {weight.name} are FP16, which new scales may not fit. {_REMEDY}")
     for weights in targets.linears:
         if len(weights[0].shape) != 2:
             raise MoeconvError(f"{weights[0].name} is quantized, and is neither a matrix nor experts. {_REMEDY}")
-    for target in targets.mlps.values():
-        if isinstance(target, StoredMlp) and target.spec.stacked and (obstacle := _stacking_obstacle(target)):
-            raise MoeconvError(f"The stacked experts of {target.spec.module} {obstacle}. {_REMEDY}")
+    for target in targets.unpacked_mlps():
+        if obstacle := _stacking_obstacle(target):
+            raise MoeconvError(f"The stacked experts of {target.canonical.spec.module} {obstacle}. {_REMEDY}")
 
 
-def _stacking_obstacle(stored: StoredMlp) -> str | None:
+def _group_by_coding(weights: list[StoredWeight]) -> list[tuple[StoredWeight, ...]]:
+    groups: dict[Coding, list[StoredWeight]] = defaultdict(list)
+    for weight in weights:
+        if weight.format:
+            groups[weight.format.coding].append(weight)
+    return [tuple(group) for group in groups.values()]
+
+
+def _stacking_obstacle(target: MlpTarget) -> str | None:
     """An update quantizes each expert's gate, up and down as `[out, in]` matrices, and stacks them afterwards."""
-    assert stored.format is not None
-    mlp, block = stored.spec, stored.format.coding.block
-    if mlp.transposed and len(set(block)) > 1:
-        return "are transposed, so their blocks run along the outputs"
-    if block and block[0] > 1 and "gate" in mlp.projections:
+    stored = target.canonical
+    spec = stored.spec
+    if not spec.stacked or stored.format is None:
+        return None
+    block = stored.format.coding.block
+    if block:
+        height, width = block
+        if spec.transposed and height != width:
+            return "are transposed, so their blocks run along the outputs"
         interleaved = (stored.family.stacked or Stacking()).interleaved
-        if interleaved or mlp.intermediate % block[0]:
+        if height > 1 and "gate" in spec.projections and (interleaved or spec.intermediate % height != 0):
             return "have blocks that hold rows of both gate and up"
-    for weight in weights_of(stored):
-        if "global_scale" in weight.parts and math.prod(weight.parts["global_scale"].shape) != mlp.count:
+    for weight in target.weights():
+        if "global_scale" in weight.parts and math.prod(weight.parts["global_scale"].shape) != spec.count:
             return "share one scale"
     return None

@@ -20,7 +20,9 @@ def main(model, folder, rank):
     wrapper = torch.nn.Module()
     wrapper.module = trainer
     fully_shard(wrapper, mesh=init_device_mesh("cpu", (2,)))
-    assert all(isinstance(p, DTensor) and 2 * p.to_local().numel() == p.numel() for p in wrapper.parameters())
+    for parameter in wrapper.parameters():
+        assert isinstance(parameter, DTensor)
+        assert 2 * parameter.to_local().numel() == parameter.numel()
     sync = WeightSync(model, format="mxfp8", rename=lambda name: name.removeprefix("module.").replace("/", "."))
     save(f"{folder}/{rank}", dict(sync(wrapper.named_parameters())), {})
     distributed.destroy_process_group()

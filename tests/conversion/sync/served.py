@@ -1,4 +1,4 @@
-"""Served checkpoints in every storage scheme, as other tools write them, and a decoder that judges updates to them."""
+"""Served checkpoints in every storage scheme, as other tools write them, and a decoder that checks updates to them."""
 
 import pytest
 import torch
@@ -51,6 +51,8 @@ def trainer_weights():
 
 
 def stacked(weights, transposed=False):
+    """Return the weights with their experts stacked, as transformers holds them."""
+
     def stack(name):
         return torch.stack([weights[f"{EXPERTS}.{index}.{name}_proj.weight"] for index in range(SIZES["experts"])])
 
@@ -64,6 +66,7 @@ def is_quantized(name):
 
 
 def part_names(scheme, name):
+    """Return the stored tensors' names for a weight, by part."""
     if name.endswith(".weight"):
         return {part: name.removesuffix("weight") + suffix for part, suffix in scheme.suffixes.items()}
     names = {part: f"{name}_{suffix}" for part, suffix in scheme.suffixes.items()}
@@ -79,7 +82,9 @@ def make_served(folder, scheme, weights, scale_dtype=None):
             continue
         for part, stored in DIALECTS[scheme.dialect].tensors(scheme, "", tuple(weight.shape)).items():
             shape = weight.shape[:1] if weight.ndim == 3 and part.endswith("_scale") else stored.shape
-            dtype = scale_dtype if scale_dtype and part != "codes" and stored.dtype != "F8_E4M3" else stored.dtype
+            dtype = stored.dtype
+            if scale_dtype and part != "codes" and dtype != "F8_E4M3":
+                dtype = scale_dtype
             tensors[part_names(scheme, name)[part]] = torch.zeros(shape).to(DTYPES[dtype])
     declared = DIALECTS[scheme.dialect].declare(Contents({scheme: []}, [], "bfloat16"))
     return save(folder, tensors, qwen_config(**SIZES) | {"quantization_config": declared})
@@ -99,7 +104,8 @@ def decoded(scheme, update, name):
 def _decoded_matrix(scheme, parts):
     codes = parts["codes"]
     tensors = {"m.weight": codes.view(torch.uint8) if codes.dtype == torch.int8 else codes}
-    if (scales := parts.get("block_scales")) is not None:
+    if "block_scales" in parts:
+        scales = parts["block_scales"]
         tensors["m.weight_scale"] = scales.view(torch.uint8) if scales.dtype == torch.float8_e8m0fnu else scales
     if "global_scale" in parts:
         tensors["m.weight_global_scale" if scheme.reciprocal else "m.weight_scale_2"] = parts["global_scale"].double()
@@ -111,7 +117,8 @@ def assert_decodes_to(scheme, update, weights):
         if not is_quantized(name) or (scheme.stacked and weight.ndim == 2):
             assert torch.equal(update[name].cpu(), weight)
             continue
-        actual, expected = decoded(scheme, update, name), weight.double()
+        actual = decoded(scheme, update, name)
+        expected = weight.double()
         row_errors = (actual - expected).norm(dim=-1) / expected.norm(dim=-1)
         if scheme.format.coding.element_type == "e2m1":
             assert row_errors.max() < 0.18, name

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from moeconv import MoeconvError, WeightSync
-from moeconv.numerics.backends import FASTEST, load_backend
+from moeconv.numerics.backends import BACKENDS, FASTEST
 from tests.conversion.sync.served import EXPERTS, make_served, scheme_of, stacked, trainer_weights
 from tests.support.checkpoints import load
 
@@ -19,12 +19,13 @@ BAD_BITS = {torch.bfloat16: [0x7FC0, -1, 0x7F81, 0x7F80, -0x80], torch.float32: 
 
 @pytest.fixture(params=["cpu", "triton"])
 def device(request, monkeypatch):
-    name = load_backend(request.param).DEVICES[0]
+    name = BACKENDS[request.param].devices[0]
     monkeypatch.setitem(FASTEST, name, request.param)
     return name
 
 
 def spoiled(tensor, bits=0x7FC0):
+    """Return a copy in which one value has these bits."""
     copy = tensor.contiguous().clone()
     copy.view(torch.int16 if copy.itemsize == 2 else torch.int32).view(-1)[-3] = bits
     return copy
@@ -47,23 +48,39 @@ def test_the_bad_tensor_is_named(fmt, scale_dtype, device, tmp_path):
 
 def test_tensors_that_no_encoder_reads(qwen, family, device, monkeypatch):
     monkeypatch.setattr("moeconv.conversion.sync.finite._FLAGS_AT_ONCE", 2)
-    norms = {name: tensor.to(device) for name, tensor in load(qwen).items() if "norm" in name}
-    bias, down = f"{EXPERTS}.down_proj_bias", f"{EXPERTS}.down_proj"
-    biases, packed = load(family("gpt_oss")[0]), {"kernel": "trtllm", "arch": "sm100"}
+    valid = {name: tensor.to(device) for name, tensor in load(qwen).items() if "norm" in name}
+    valid |= {"empty": torch.ones(0), "steps": torch.tensor(3)}
+    gpt_oss, _ = family("gpt_oss")
+    bias = f"{EXPERTS}.down_proj_bias"
+    packed = {"kernel": "trtllm", "arch": "sm100"}
     cases = [
-        (WeightSync(qwen, format="mxfp8"), "lm_head.weight", load(qwen)["lm_head.weight"]),
-        (WeightSync(qwen, **packed), down, torch.ones(4, 256, 128, dtype=torch.bfloat16)),
-        (WeightSync(family("gpt_oss")[0], format="mxfp4"), bias, biases[bias]),
-        (WeightSync(family("gpt_oss")[0], format="mxfp4", **packed), bias, biases[bias]),
+        (WeightSync(qwen, format="mxfp8", check_passed_through=True), "lm_head.weight", load(qwen)["lm_head.weight"]),
+        (WeightSync(gpt_oss, format="mxfp4", check_passed_through=True), bias, load(gpt_oss)[bias]),
+        # What is packed does not pass through, so it is checked by default.
+        (WeightSync(qwen, **packed), f"{EXPERTS}.down_proj", torch.ones(4, 256, 128, dtype=torch.bfloat16)),
+        (WeightSync(gpt_oss, format="mxfp4", **packed), bias, load(gpt_oss)[bias]),
     ]
     for sync, name, tensor in cases:
         with pytest.raises(MoeconvError, match=rf"infinity in {name}\. "):
-            list(sync(norms | {"empty": torch.ones(0), "steps": torch.tensor(3), name: spoiled(tensor.to(device))}))
+            list(sync(valid | {name: spoiled(tensor.to(device))}))
+
+
+def test_by_default_only_a_cpu_checks_what_passes_through(qwen, device):
+    sync = WeightSync(qwen, format="mxfp8")
+    weights = {"lm_head.weight": torch.tensor([1, torch.nan, -torch.inf], device=device)}
+    buffers = {"lm_head.weight": torch.zeros(3, dtype=torch.bfloat16, device=device)}
+    if FASTEST[device] == "cpu":
+        with pytest.raises(MoeconvError, match=r"infinity in lm_head\.weight"):
+            sync.update(weights, buffers)
+    else:
+        sync.update(weights, buffers)
+        torch.testing.assert_close(buffers["lm_head.weight"].float(), weights["lm_head.weight"], equal_nan=True)
 
 
 @pytest.mark.parametrize(("fmt", "scale_dtype"), CODINGS)
 def test_what_has_been_written_when_it_raises(fmt, scale_dtype, device, tmp_path):
-    weights, down = stacked(trainer_weights()), f"{EXPERTS}.down_proj"
+    weights = stacked(trainer_weights())
+    down = f"{EXPERTS}.down_proj"
     served = make_served(tmp_path, scheme_of(fmt, "compressed-tensors"), weights, scale_dtype)
     buffers = {name: tensor.to(device) for name, tensor in load(served).items() if name.startswith(down)}
     with pytest.raises(MoeconvError, match=f"infinity in {down}"):
@@ -77,7 +94,8 @@ def test_what_has_been_written_when_it_raises(fmt, scale_dtype, device, tmp_path
 
 
 def test_leaving_the_loop_early_does_not_hide_it(qwen, device):
-    sync, good = WeightSync(qwen, format="mxfp8"), {"lm_head.weight": torch.ones(8, device=device)}
+    sync = WeightSync(qwen, format="mxfp8", check_passed_through=True)
+    good = {"lm_head.weight": torch.ones(8, device=device)}
     with pytest.raises(MoeconvError, match=r"infinity in lm_head\.weight"):
         next(sync({"lm_head.weight": good["lm_head.weight"] / 0}))
         next(sync(good))

@@ -24,7 +24,9 @@ def outline(tensors):
 @pytest.mark.parametrize("form", ["per expert", "stacked", "transposed"])
 def test_every_scheme_decodes_to_the_trainers_weights(scheme, scale_dtype, form, tmp_path):
     weights = trainer_weights()
-    stored = weights if form == "per expert" and not scheme.stacked else stacked(weights, form == "transposed")
+    stored = weights
+    if scheme.stacked or form != "per expert":
+        stored = stacked(weights, transposed=form == "transposed")
     served = make_served(tmp_path, scheme, stored, scale_dtype)
     if form == "transposed" and scheme.format.coding.block[:1] == (1,):
         with pytest.raises(MoeconvError, match="are transposed"):
@@ -33,22 +35,26 @@ def test_every_scheme_decodes_to_the_trainers_weights(scheme, scale_dtype, form,
     sync = WeightSync(served)
     scales = {EXPERTS: (0.5, 0.25)} if "input_scale" in scheme.suffixes else None
     expected = {name: tensor for name, tensor in load(served).items() if "_proj.input_" not in name or EXPERTS in name}
-    for given in (weights, stacked(weights)):
-        update = dict(sync(given, input_scales=scales))
+    for trainers_form in (weights, stacked(weights)):
+        update = dict(sync(trainers_form, input_scales=scales))
         assert outline(update) == outline(expected)
         assert_decodes_to(scheme, update, stored)
 
 
 def test_one_input_scale_for_stacked_experts(tmp_path):
-    weights, name = stacked(trainer_weights()), f"{EXPERTS}.down_proj_input_scale"
+    weights = stacked(trainer_weights())
+    name = f"{EXPERTS}.down_proj_input_scale"
     served = make_served(tmp_path / "a", scheme_of("fp8-static", "native"), weights)
     served = edited(served, tmp_path / "b", lambda tensors: tensors.update({name: torch.ones(())}))
     assert dict(WeightSync(served)(weights, input_scales={EXPERTS: (0.5, 0.25)}))[name].tolist() == 0.25
 
 
 def test_fused_linears_of_which_one_is_unquantized(tmp_path):
-    weights, scheme = trainer_weights(), scheme_of("fp8", "native")
-    shared = {name.replace("experts.0", "shared_expert"): t for name, t in weights.items() if "experts.0" in name}
+    weights = trainer_weights()
+    scheme = scheme_of("fp8", "native")
+    shared = {
+        name.replace("experts.0", "shared_expert"): tensor for name, tensor in weights.items() if "experts.0" in name
+    }
     up, down = (f"model.layers.0.mlp.shared_expert.{name}_proj.weight" for name in ("up", "down"))
 
     def unquantize_down(tensors):
@@ -57,12 +63,14 @@ def test_fused_linears_of_which_one_is_unquantized(tmp_path):
 
     served = edited(make_served(tmp_path / "a", scheme, weights | shared), tmp_path / "b", unquantize_down)
     update = dict(WeightSync(served)(weights | shared))
-    assert outline(update) == outline(load(served)) and torch.equal(update[down], shared[down])
+    assert outline(update) == outline(load(served))
+    assert torch.equal(update[down], shared[down])
     torch.testing.assert_close(decoded(scheme, update, up), shared[up].double(), rtol=0.06, atol=1e-4)
 
 
 def test_what_cannot_be_sent_is_refused(tmp_path):
-    weights, fp8 = trainer_weights(), scheme_of("fp8", "compressed-tensors")
+    weights = trainer_weights()
+    fp8 = scheme_of("fp8", "compressed-tensors")
     plain = make_served(tmp_path / "plain", fp8, weights)
 
     def unquantize_down(tensors):

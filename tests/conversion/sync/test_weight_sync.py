@@ -37,7 +37,8 @@ def without(tensors, *words):
 
 @pytest.mark.parametrize("fmt", FORMATS)
 def test_every_update_equals_the_commands_output(qwen, converted, fmt):
-    sync, expected = WeightSync(qwen, format=fmt), without(load(converted(fmt)), "input_scale")
+    sync = WeightSync(qwen, format=fmt)
+    expected = without(load(converted(fmt)), "input_scale")
     for seed in range(2):
         assert_same_tensors(received(sync(shuffled(load(qwen), seed))), expected)
 
@@ -61,22 +62,24 @@ def test_updates_take_the_served_checkpoints_form(family, converted, fmt, name, 
 
 @pytest.mark.parametrize(("name", "fmt"), [("qwen3_moe", "nvfp4"), ("mixtral", "mxfp8"), ("gpt_oss", "mxfp4")])
 @pytest.mark.parametrize("options", [{}, PACKED], ids=["canonical", "packed"])
-def test_fused_tensors_under_transformers_own_names(family, converted, name, fmt, options):
+def test_stacked_tensors_under_transformers_own_names(family, converted, name, fmt, options):
     folder, model = family(name)
     weights = {key: value.bfloat16() for key, value in model.state_dict().items() if ".experts." in key}
-    stored = without(
-        load(converted(fmt, name, **options, packed=bool(options))), "input_scale", ".original_", "proj_bias"
-    )
+    served = converted(fmt, name, **options, packed="kernel" in options)
+    stored = without(load(served), "input_scale", ".original_", "proj_bias")
     update = without(received(WeightSync(folder, format=fmt, **options)(shuffled(weights))), "proj_bias")
     assert_same_tensors(update, {key: value for key, value in stored.items() if ".experts." in key})
 
 
 def test_only_partners_are_held_back(qwen):
-    gate, up = ((name, load(qwen)[name]) for name in (f"{EXPERT}.gate_proj.weight", f"{EXPERT}.up_proj.weight"))
-    for fmt, left in (("mxfp8", [up]), ("nvfp4", [])):
-        source = iter([gate, up])
-        assert next(WeightSync(qwen, format=fmt)(source))[0].startswith(EXPERT)
-        assert list(source) == left
+    weights = load(qwen)
+    gate = f"{EXPERT}.gate_proj.weight"
+    up = f"{EXPERT}.up_proj.weight"
+    for fmt, unread in (("mxfp8", [up]), ("nvfp4", [])):
+        source = ((name, weights[name]) for name in (gate, up))
+        first_name, _ = next(WeightSync(qwen, format=fmt)(source))
+        assert first_name.startswith(EXPERT)
+        assert [name for name, _ in source] == unread
 
 
 @pytest.mark.parametrize(
@@ -100,15 +103,15 @@ def test_input_scales_come_from_the_caller(qwen):
 def test_writing_into_a_loaded_layer(qwen, converted):
     served = converted("nvfp4", packed=True, **PACKED)
     layer = moeconv.load_packed_layer(served, 1, device="cpu")
-    scalar, buffers = (
-        layer.arguments["output2_scale_scalar"],
-        {f"{MODULE}.{key}": value for key, value in layer.tensors.items()},
-    )
+    buffers = {f"{MODULE}.{key}": value for key, value in layer.tensors.items()}
+    scalar = layer.arguments["output2_scale_scalar"]
     before = scalar.clone()
-    update = dict(WeightSync(served)(((name, value * 2) for name, value in load(qwen).items()), out=buffers))
+    doubled = {name: value * 2 for name, value in load(qwen).items()}
+    update = dict(WeightSync(served)(doubled, out=buffers))
     layer.refresh()
     assert update[f"{MODULE}.fc1_weight"] is layer.tensors["fc1_weight"]
-    assert layer.arguments["output2_scale_scalar"] is scalar and torch.equal(scalar, before * 2)
+    assert layer.arguments["output2_scale_scalar"] is scalar
+    assert torch.equal(scalar, before * 2)
 
 
 @pytest.mark.parametrize(
@@ -132,7 +135,8 @@ def test_bad_updates(qwen, weights, options, message):
 
 def test_an_update_into_buffers(qwen, converted):
     served = converted("mxfp8")
-    sync, buffers = WeightSync(served), {name: torch.zeros_like(tensor) for name, tensor in load(served).items()}
+    sync = WeightSync(served)
+    buffers = {name: torch.zeros_like(tensor) for name, tensor in load(served).items()}
     masters = {name: tensor.float() for name, tensor in load(qwen).items()}
     with pytest.warns(RuntimeWarning, match="never iterated"):
         sync(masters, out=buffers)
@@ -145,11 +149,16 @@ def test_an_update_into_buffers(qwen, converted):
 
 
 def test_names_under_wrappers(qwen):
-    weights = {f"module.{name}".replace(".self_attn", "._orig_mod.self_attn"): t for name, t in load(qwen).items()}
+    weights = {
+        f"module.{name}".replace(".self_attn", "._orig_mod.self_attn"): tensor for name, tensor in load(qwen).items()
+    }
     weights["module.submodule.weight"] = torch.ones(1)
     plain = WeightSync(qwen, recipe="qwen3-mxfp8")
     expected = received(plain(load(qwen))) | {"submodule.weight": torch.ones(1)}
-    for rename in ({"module.": "", "_orig_mod.": ""}, lambda name: name[7:].replace("_orig_mod.", "")):
+    for rename in (
+        {"module.": "", "_orig_mod.": ""},
+        lambda name: name.removeprefix("module.").replace("_orig_mod.", ""),
+    ):
         assert_same_tensors(received(WeightSync(qwen, recipe="qwen3-mxfp8", rename=rename)(weights)), expected)
     with pytest.raises(MoeconvError, match=r"Use names such as model.layers.0.self_attn.\w_proj.weight.*rename"):
         list(plain(without(weights, ".experts.")))
@@ -180,6 +189,7 @@ def test_dtensors_from_fsdp2(qwen, converted, tmp_path):
         ({"arch": "sm1"}, "The architecture 'sm1' is unknown"),
         ({"power_of_two_scales": "no"}, "Pass True or False"),
         ({"power_of_two_scales": False}, "scale_fmt: ue8m0"),
+        ({"check_passed_through": "no"}, "Pass True or False"),
         ({"rename": "module."}, "Give a function, or replacements"),
     ],
 )
@@ -210,7 +220,9 @@ def test_the_config_alone_asks_for_powers_of_two(qwen, converted, power_of_two, 
 
 @pytest.mark.parametrize("name", ["qwen3_moe", "nemotron_h"])
 def test_a_rescaled_checkpoint_gets_rescaled_updates(speaking, texts, name, tmp_path):
-    source, served, packed = speaking(name), tmp_path / "served", tmp_path / "packed"
+    source = speaking(name)
+    served = tmp_path / "served"
+    packed = tmp_path / "packed"
     small = {"samples": 8, "sequence_length": 32, "generated_samples": 0, "device": "cpu"}
     moeconv.quantize(source, served, format="nvfp4", calibration=texts[0], **small)
     module, text = next(iter(read_json(served, "moeconv-rescaling.json")["layers"].items()))
@@ -218,11 +230,13 @@ def test_a_rescaled_checkpoint_gets_rescaled_updates(speaking, texts, name, tmp_
     record = {"version": 1, "layers": {module: base64.b64encode(steps.to(torch.int8).numpy().tobytes()).decode()}}
     (served / "moeconv-rescaling.json").write_text(json.dumps(record))
 
-    weights, factors = load(source), 2 ** (steps.view(-1, 128)[2] / 16)
+    weights = load(source)
+    factors = 2 ** (steps.view(-1, 128)[2] / 16)  # of expert 2
     for rescale, applied in ((True, factors), (False, torch.ones_like(factors))):
         update = received(WeightSync(served, rescale=rescale)(shuffled(weights), input_scales={module: (1, 1)}))
         divisors = applied if name == "qwen3_moe" else applied.sqrt()
-        up, down = f"{module}.2.up_proj", f"{module}.2.down_proj"
+        up = f"{module}.2.up_proj"
+        down = f"{module}.2.down_proj"
         assert relative_error(decode(update, up), weights[f"{up}.weight"] / divisors[:, None]) < 0.1
         assert relative_error(decode(update, down), weights[f"{down}.weight"] * applied) < 0.1
         assert float(update[f"{down}.input_scale"]) == pytest.approx(2**1.5 if rescale else 1)
