@@ -78,6 +78,3 @@ def kernel(purpose: str, required: bool = False) -> Decorator:
 def without_unset(flags: dict[str, Any]) -> dict[str, Any]:
     """Drop the options that the user did not set, so that the defaults of the Python function apply."""
     return {name: value for name, value in flags.items() if value is not None}
-
-
-given = without_unset  # SHIM: without_unset

@@ -13,7 +13,6 @@ from moeconv.engines.vllm import Vllm
 ServingEngineName = Literal["vllm", "sglang", "trtllm"]
 EngineName = Literal[ServingEngineName, "transformers"]
 ENGINES: dict[str, Engine] = {engine.name: engine for engine in (Vllm(), Sglang(), Trtllm(), Transformers())}
-ENGINE_NAMES = {name: engine.title for name, engine in ENGINES.items()}  # SHIM: ENGINES[name].title
 
 
 def engines_where(test: Callable[[Engine], object]) -> list[str]:

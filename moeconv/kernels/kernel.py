@@ -7,9 +7,6 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from moeconv.kernels.caller import Caller
 from moeconv.kernels.failures import KernelUnavailable, calling
-
-# SHIM: import ACTIVATION_TYPES from moeconv.kernels.flashinfer.library
-from moeconv.kernels.flashinfer.library import ACTIVATION_TYPES  # noqa: F401
 from moeconv.kernels.layout import Layout
 from moeconv.models.activation import Activation, ActivationKind
 from moeconv.numerics.formats import Format, all_formats

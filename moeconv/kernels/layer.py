@@ -33,11 +33,6 @@ class StaticScales(NamedTuple):
     fc2_weight: Tensor  # [E]
 
 
-# SHIM: use kernel.unavailable(device)
-def unavailable(kernel: Kernel, device: torch.device) -> str | None:
-    return kernel.unavailable(device)
-
-
 @dataclass(frozen=True, eq=False)
 class PackedLayer:
     """One layer's routed experts in a kernel's layout.

@@ -15,6 +15,7 @@ from moeconv.kernels.layout import MATRICES
 from moeconv.kernels.shapes import PackedShapes
 from moeconv.models.dialects.scheme import SCALARS
 from moeconv.storage.header import TensorInfo, rows_of
+from moeconv.storage.shards import SameShard
 
 if TYPE_CHECKING:
     from collections.abc import Iterator
@@ -29,7 +30,6 @@ if TYPE_CHECKING:
     from moeconv.models.stored_mlp import StoredMlp
     from moeconv.numerics.formats import Format
     from moeconv.numerics.tensor import Matrices
-    from moeconv.storage.shards import Bundle
 
 
 @dataclass(frozen=True)
@@ -102,12 +102,12 @@ class PackedMlp:
         """List the kernel's tensors, without the kept scalars."""
         return list(self.outline.values())
 
-    def bundles(self) -> list[Bundle]:
+    def shard_groups(self) -> list[SameShard]:
         """List what this writes. No two of its tensors need to share a shard."""
         tensors = self.tensors()
         if self.writes_kept_scalars:
             tensors += self.kept_scalars
-        return [[[tensor]] for tensor in tensors]
+        return [SameShard([tensor]) for tensor in tensors]
 
     def pieces(self, experts: ExpertWeights[Matrices], expert_range: range, placed: Placed) -> Iterator[Piece]:
         """Pack a group of the layer's experts, and yield each tensor with its place in the output."""

@@ -1,6 +1,5 @@
 """The table of all kernels. Each provider's module holds its own rows."""
 
-from moeconv.kernels.archs import ARCHS as ARCHS  # SHIM: import it from moeconv.kernels.archs
 from moeconv.kernels.flashinfer import cutile, cutlass, trtllm
 
 # Among the kernels that fit a layer, the earlier one is preferred.

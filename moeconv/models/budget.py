@@ -6,15 +6,12 @@ import os
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 from moeconv.errors import MoeconvError
 from moeconv.models.families.structure import MlpSpec
 from moeconv.models.model import Model
 from moeconv.units import parse_size, show_size
-
-if TYPE_CHECKING:
-    import torch
 
 Result = TypeVar("Result")
 _MOST_THREADS = 15
@@ -46,13 +43,13 @@ class Budget:
     group_bytes: int  # A group's size in BF16.
 
     @classmethod
-    def of(cls, model: Model, device: torch.device, max_memory: int | str | None = None) -> Budget:
+    def of(cls, model: Model, device_type: str, max_memory: int | str | None = None) -> Budget:
         """Fits the work into `max_memory`, such as "4GB", or else into the device's default.
 
         Groups shrink first, down to one expert, and then the threads become fewer. Raises `MoeconvError` if
         `max_memory` is too small for one expert. The default limit is exceeded instead.
         """
-        defaults = _DEVICE_DEFAULTS[device.type]
+        defaults = _DEVICE_DEFAULTS[device_type]
         usable_bytes = parse_size(max_memory or defaults.max_memory) - _INTERPRETER_BYTES
         _, routed = model.routed[0]
         if _is_bf16(model, routed):

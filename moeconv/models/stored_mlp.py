@@ -15,7 +15,7 @@ from moeconv.models.families.family import Family, Stacking
 from moeconv.models.families.structure import MlpSpec
 from moeconv.numerics.formats import Coding, Format
 from moeconv.storage.header import FLOAT_DTYPES, TensorInfo
-from moeconv.storage.shards import Bundle
+from moeconv.storage.shards import SameShard
 
 if TYPE_CHECKING:
     import torch
@@ -80,9 +80,12 @@ class StoredMlp:
             weights[weight.name] = replace(weight, parts=parts)
         return replace(self, weights=weights)
 
-    def bundles(self) -> list[Bundle]:
-        by_projection = (self.of(projection) for projection in self.stacks)
-        return [[[weight.parts[part] for weight in weights] for part in weights[0].parts] for weights in by_projection]
+    def shard_groups(self) -> list[SameShard]:
+        """The tensors to write. A weight's parts stay in one shard, and like parts of all experts lie side by side."""
+        groups = []
+        for projection in self.stacks:
+            groups += SameShard.stacked(weight.parts.values() for weight in self.of(projection))
+        return groups
 
     def require_uniform(self) -> None:
         """Raises unless all experts store each projection alike, as an engine's one buffer for them demands."""

@@ -25,8 +25,6 @@ class Element(ABC):
     stored_dtype: str  # the safetensors dtype that we write
     accepted_dtypes: tuple[str, ...]  # the safetensors dtypes that other tools write
     torch_dtype_name: str
-    mantissa_bits: int  # SHIM: use `smallest`, which every element has
-    min_exponent: int  # SHIM: use `smallest`, which every element has
 
     @abstractmethod
     def round(self, values: Tensor) -> Tensor:

@@ -7,7 +7,6 @@ from typing import Any, Literal
 
 from moeconv import schema
 from moeconv.errors import MoeconvError
-from moeconv.numerics.elements import E4M3 as E4M3  # SHIM: import it from numerics.elements
 from moeconv.numerics.elements import ELEMENTS, Element
 from moeconv.numerics.scales import SCALE_TYPES, ScaleType
 

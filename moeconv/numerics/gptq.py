@@ -12,7 +12,7 @@ from torch import Tensor
 
 from moeconv.errors import MoeconvError
 from moeconv.numerics.backends.torch_backend import pick_candidates
-from moeconv.numerics.elements import E2M1, Element
+from moeconv.numerics.elements import Element
 from moeconv.numerics.formats import Format
 from moeconv.numerics.quantize import global_scale_for
 from moeconv.numerics.rounding import Rounding
@@ -21,8 +21,6 @@ from moeconv.numerics.tensor import QuantizedTensor, as_integers
 
 # A panel of at least this many columns takes the errors of all earlier panels in a single product.
 _PANEL_COLUMNS = 128
-
-_nearest = E2M1.round  # SHIM: use numerics.elements.E2M1.round
 
 
 @dataclass(frozen=True)
@@ -57,15 +55,12 @@ def round_with_hessian(
     hessians: Tensor,
     fmt: Format,
     update: bool = True,
-    feedback: bool | None = None,  # SHIM: pass `update`
 ) -> QuantizedTensor:
     """Quantize `weights[E, out, in]` so that the outputs change least.
 
     `hessians` is `[E, in, in]` and positive definite: the second moments of each matrix's inputs. Without `update`,
     only their diagonals are used, to weight the search for scales.
     """
-    if feedback is not None:
-        update = feedback
     count, rows, columns = weights.shape
     coding = fmt.coding
     height, width = coding.block_of(rows, columns)

@@ -12,7 +12,6 @@ from moeconv.numerics.formats import Format
 from moeconv.numerics.rounding import Rounding
 
 if TYPE_CHECKING:
-    import torch
     from torch import Tensor
 
     from moeconv.numerics.tensor import Matrices, QuantizedTensor
@@ -64,10 +63,9 @@ class Quantizer:
 
 
 def choose_quantizer(
-    device: str | torch.device, backend: str | None, rounding: str | None, power_of_two: bool = False
+    device_type: str, backend: str | None, rounding: str | None, power_of_two: bool = False
 ) -> Quantizer:
     """Check that the choices go together on a type of device, "cpu" or "cuda". The default back end is the fastest."""
-    device_type = device if isinstance(device, str) else device.type  # SHIM: pass the device's type
     facts = find_backend(backend or FASTEST[device_type])
     if device_type not in facts.devices:
         raise MoeconvError(

@@ -4,9 +4,6 @@ from dataclasses import dataclass
 from typing import Literal, get_args
 
 from moeconv.numerics.formats import Format, Search
-from moeconv.numerics.scales import E4M3_ONE as E4M3_ONE  # SHIM: import it from numerics.scales
-from moeconv.numerics.scales import E8M0_BIAS as E8M0_BIAS  # SHIM: import it from numerics.scales
-from moeconv.numerics.scales import MIN_FLOAT_SCALE as MIN_FLOAT_SCALE  # SHIM: import it from numerics.scales
 
 RoundingName = Literal["absmax", "search", "weighted", "gptq"]
 ROUNDINGS: tuple[RoundingName, ...] = get_args(RoundingName)

@@ -10,9 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moeconv.numerics.elements import ELEMENTS
 from moeconv.numerics.formats import Coding, Format
-from moeconv.numerics.scales import SCALE_TYPES
 
 # A CPU works on this many weights at a time, so that the temporaries stay in its cache.
 _CPU_PIECE = 2**19
@@ -166,17 +164,3 @@ def piece_size(matrices: Matrices) -> int:
 def as_integers(tensor: Tensor) -> Tensor:
     """View a tensor's bits as integers, because torch cannot gather from or select among 8-bit floats."""
     return tensor.view(_INTEGER_DTYPES[tensor.itemsize])
-
-
-# SHIM: use coding.element.torch_dtype
-CODE_DTYPES = {name: element.torch_dtype for name, element in ELEMENTS.items()}
-# SHIM: use coding.scale.torch_dtype
-SCALE_DTYPES = {name: scale_type.torch_dtype for name, scale_type in SCALE_TYPES.items()}
-
-
-def byte_values(kind: str, device: torch.device) -> Tensor:  # SHIM: use coding.element.byte_values(device)
-    return ELEMENTS[kind].byte_values(device)
-
-
-def look_up(kind: str, stored: Tensor) -> Tensor:  # SHIM: use coding.element.decode(codes)
-    return ELEMENTS[kind].decode(stored)

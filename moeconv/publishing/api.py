@@ -25,7 +25,7 @@ from moeconv.publishing.provenance import (
     without_local_paths,
 )
 from moeconv.publishing.replacement import replaced_files, rival_files
-from moeconv.publishing.upload import Changes, Contents, Destination
+from moeconv.publishing.upload import Changes, Destination, RepoContents
 from moeconv.report import MIN_TOKENS, Evaluation, Report, is_inconclusive
 from moeconv.storage.checkpoint import CONFIG, INDEX
 from moeconv.storage.files import Files
@@ -159,7 +159,7 @@ def push(
 
     # The card is checked before the weights are, since reading them all takes long.
     card = inherited_card(source_card, base_model, subject.formats)
-    contents = destination.contents() if reachable else Contents(repo_id)
+    contents = destination.contents() if reachable else RepoContents(repo_id)
     card_text = card_to_publish(card, source_card, contents, force)
     if reachable:
         destination.validate_card(card_text)
@@ -177,7 +177,7 @@ def push(
     if facts.evaluation:
         uploads[EVALUATION] = json_bytes(facts.evaluation.to_dict())
 
-    def changes_to(current: Contents) -> Changes:
+    def changes_to(current: RepoContents) -> Changes:
         text = card_to_publish(card, source_card, current, force)
         return Changes({CARD: text.encode()}, replaced_files(current, uploads))
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from moeconv.errors import MoeconvError
 from moeconv.publishing.card_edits import checksums, keep_edits
 from moeconv.publishing.card_file import CARD, Card, parse_card, require_card_size
-from moeconv.publishing.upload import Contents
+from moeconv.publishing.upload import RepoContents
 from moeconv.storage.files import Files
 
 _COMMIT_TITLE = re.compile(r"Upload .* weights with moeconv")
@@ -31,7 +31,7 @@ def folder_card(files: Files, side_files: list[str]) -> Card:
     return parse_card(files.read(name, 0, files.sizes[name]), files.show(name))
 
 
-def card_to_publish(generated: Card, source: Card, contents: Contents, force: bool) -> str:
+def card_to_publish(generated: Card, source: Card, contents: RepoContents, force: bool) -> str:
     """The generated card with the edits that were made on the Hub. `source` is the card that it inherits from."""
     on_hub = _hub_card(contents)
     if on_hub.section is None and on_hub == source:
@@ -52,7 +52,7 @@ def card_to_publish(generated: Card, source: Card, contents: Contents, force: bo
     return text
 
 
-def _hub_card(contents: Contents) -> Card:
+def _hub_card(contents: RepoContents) -> Card:
     if CARD not in contents.sizes:
         return Card()
     where = f"{CARD} in {contents.repo} on the Hub"

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 
 from moeconv.errors import Malformed
-from moeconv.publishing.upload import Contents
+from moeconv.publishing.upload import RepoContents
 from moeconv.storage.checkpoint import INDEX
 from moeconv.storage.files import parse_json
 from moeconv.storage.limits import MAX_JSON_BYTES
@@ -28,18 +28,18 @@ _DESCRIPTIONS = {
 _LOADABLE = re.compile(r"[^/]*\.safetensors|pytorch_model[^/]*\.bin|params\.json")
 
 
-def replaced_files(contents: Contents, uploaded: Collection[str]) -> list[str]:
+def replaced_files(contents: RepoContents, uploaded: Collection[str]) -> list[str]:
     """The old model's shards and their descriptions, less those that are uploaded anew."""
     old = _DESCRIPTIONS | _indexed_shards(contents)
     return sorted(name for name in contents.sizes if (name in old or _SHARD.fullmatch(name)) and name not in uploaded)
 
 
-def rival_files(contents: Contents, changed: Collection[str]) -> list[str]:
+def rival_files(contents: RepoContents, changed: Collection[str]) -> list[str]:
     """Files that stay, and that an engine might load in place of the new model."""
     return sorted(name for name in contents.sizes if _LOADABLE.fullmatch(name) and name not in changed)
 
 
-def _indexed_shards(contents: Contents) -> set[str]:
+def _indexed_shards(contents: RepoContents) -> set[str]:
     if INDEX not in contents.sizes or contents.sizes[INDEX] > MAX_JSON_BYTES:
         return set()
     try:

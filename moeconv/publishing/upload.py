@@ -25,7 +25,7 @@ _BRANCH_MOVED = 412  # the Hub's status for a commit whose parent is no longer t
 
 
 @dataclass(frozen=True)
-class Contents:
+class RepoContents:
     """What a repository holds at one commit. One that does not exist holds nothing."""
 
     repo: str
@@ -38,13 +38,13 @@ class Contents:
             path = _retried(lambda: hub.hf_hub_download(self.repo, name, revision=self.commit, cache_dir=cache))
             return Path(path).read_bytes()
 
-    def at_last_commit_titled(self, title: re.Pattern[str]) -> "Contents":
+    def at_last_commit_titled(self, title: re.Pattern[str]) -> "RepoContents":
         with _explained(self.repo):
             history = _retried(lambda: hub.HfApi().list_repo_commits(self.repo, revision=self.commit))
             for commit in history:
                 if title.fullmatch(commit.title):
                     return _contents(self.repo, commit.commit_id)
-        return Contents(self.repo)
+        return RepoContents(self.repo)
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ class Destination:
             if create or exists:  # only a writer may ask how a file would be uploaded
                 _retried(lambda: api.preupload_lfs_files(self.repo, [hub.CommitOperationAdd("config.json", b"{}")]))
 
-    def contents(self) -> Contents:
+    def contents(self) -> RepoContents:
         """What the push would start from. A new branch starts from the main one."""
         with _explained(self.repo):
             try:
@@ -92,7 +92,7 @@ class Destination:
             except hub_errors.RevisionNotFoundError:
                 return _contents(self.repo, None)
             except hub_errors.RepositoryNotFoundError:
-                return Contents(self.repo)
+                return RepoContents(self.repo)
 
     def validate_card(self, card: str) -> None:
         """Ask now what the Hub would otherwise say only at the commit, after every shard."""
@@ -119,7 +119,7 @@ class Destination:
     def upload(
         self,
         files: Mapping[str, Path | bytes],
-        changes: Callable[[Contents], Changes],
+        changes: Callable[[RepoContents], Changes],
         message: str,
         progress: Progress,
     ) -> tuple[str, Changes]:
@@ -156,11 +156,11 @@ class Destination:
             return _retried(commit)
 
 
-def _contents(repo: str, revision: str | None) -> Contents:
+def _contents(repo: str, revision: str | None) -> RepoContents:
     api = hub.HfApi()
     commit = _retried(lambda: api.repo_info(repo, revision=revision, timeout=_TIMEOUT)).sha
     entries = _retried(lambda: list(api.list_repo_tree(repo, recursive=True, revision=commit)))
-    return Contents(repo, commit, {entry.path: entry.size for entry in entries if isinstance(entry, hub.RepoFile)})
+    return RepoContents(repo, commit, {entry.path: entry.size for entry in entries if isinstance(entry, hub.RepoFile)})
 
 
 @contextmanager

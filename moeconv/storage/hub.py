@@ -2,7 +2,6 @@
 
 import re
 from pathlib import Path
-from typing import Any
 
 from moeconv.errors import MoeconvError
 from moeconv.paths import typed_path
@@ -36,12 +35,3 @@ def locate(model: str | Path, revision: str | None = None) -> Files:
     from moeconv.storage.hub_files import locate_on_hub  # The Hub library is slow to import.
 
     return locate_on_hub(label, revision)
-
-
-# SHIM: import HubFiles and hub_errors_explained from moeconv.storage.hub_files
-def __getattr__(name: str) -> Any:
-    if name not in ("HubFiles", "hub_errors_explained"):
-        raise AttributeError(name)
-    from moeconv.storage import hub_files
-
-    return getattr(hub_files, name)

@@ -42,7 +42,6 @@ class Output:
         self.folder = folder
         self.overwrite = overwrite
         self.staging = folder / _STAGING
-        self.stage = self.staging  # SHIM: staging
         _require_apart(folder, source)
         if (os.path.lexists(folder) and not folder.is_dir()) or self.staging.is_symlink():
             raise MoeconvError(f"The output {folder} exists and is not a plain folder. Choose another with -o.")
@@ -153,9 +152,6 @@ class Output:
 
     def clear_staging(self) -> None:
         _remove(self.staging)
-
-    open_stage = open_staging  # SHIM: open_staging
-    clear_stage = clear_staging  # SHIM: clear_staging
 
     def _own_files(self) -> set[str]:
         """Return the paths in the folder that moeconv wrote, going by its report and by an interrupted `publish`."""

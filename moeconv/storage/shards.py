@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,10 +36,6 @@ class SameShard:
         return [cls(tensors, continues_stack=index > 0) for index, tensors in enumerate(groups)]
 
 
-# SHIM: SameShard, or SameShard.stacked for a layer's experts
-Bundle = Sequence[Sequence[TensorInfo]]
-
-
 @dataclass(frozen=True)
 class Shard:
     name: str
@@ -64,12 +60,12 @@ class ShardPlan:
         }
 
 
-def plan_shards(groups: Iterable[SameShard | Bundle], max_bytes: int | None) -> ShardPlan:
+def plan_shards(groups: Sequence[SameShard], max_bytes: int | None) -> ShardPlan:
     """Fill shards with the groups, in order. A shard exceeds `max_bytes` only when a single group does.
 
     Very many small tensors start a new shard sooner, because safetensors refuses a header over its limit.
     """
-    contents = _fill_shards(list(_without_bundles(groups)), max_bytes)
+    contents = _fill_shards(groups, max_bytes)
     shards = []
     placed: dict[str, TensorInfo] = {}
     for number, tensors in enumerate(contents, 1):
@@ -78,15 +74,6 @@ def plan_shards(groups: Iterable[SameShard | Bundle], max_bytes: int | None) -> 
         shards.append(shard)
         placed |= placed_here
     return ShardPlan(shards, placed)
-
-
-# SHIM: delete this with Bundle
-def _without_bundles(groups: Iterable[SameShard | Bundle]) -> Iterator[SameShard]:
-    for group in groups:
-        if isinstance(group, SameShard):
-            yield group
-        else:
-            yield from SameShard.stacked(zip(*group, strict=True))
 
 
 def _fill_shards(groups: Sequence[SameShard], max_bytes: int | None) -> list[list[TensorInfo]]:

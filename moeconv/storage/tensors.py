@@ -8,9 +8,7 @@ from torch import Tensor
 
 from moeconv.errors import MoeconvError
 from moeconv.storage.header import TensorInfo, span_of
-from moeconv.storage.header import rows_of as rows_of  # SHIM: import this and span_of from moeconv.storage.header
 from moeconv.storage.spans import Span, Written
-from moeconv.storage.spans import is_finite as is_finite  # SHIM: import it from moeconv.storage.spans
 from moeconv.storage.transfer import read_bytes, write_bytes
 
 TORCH_DTYPES = {

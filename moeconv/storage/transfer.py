@@ -11,11 +11,6 @@ from torch import Tensor
 
 from moeconv.storage.spans import CHUNK_BYTES, OpenFiles, Span, Written
 
-# SHIM: import these, Span and Written from moeconv.storage.spans
-from moeconv.storage.spans import checksum_of as checksum_of
-from moeconv.storage.spans import read_chunks as read_chunks
-from moeconv.storage.spans import write_chunks as write_chunks
-
 _PINNED_BYTES = 16 * 2**20  # Pinning costs half a second per GB, so each thread reuses one small buffer.
 # For a GPU, several threads read the stack that was asked for first, so that its arithmetic starts early.
 _READERS = ThreadPoolExecutor(8)

@@ -10,7 +10,7 @@ from typing import Any, Literal
 from moeconv import schema
 from moeconv.engines.registry import DEFAULT_TARGETS, ENGINES, EngineName
 from moeconv.errors import MoeconvError
-from moeconv.kernels.choice import parse_arch
+from moeconv.kernels.archs import parse_arch
 from moeconv.models.model import open_model
 from moeconv.numerics.devices import choose_device, explained
 from moeconv.progress import Progress

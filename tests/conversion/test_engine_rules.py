@@ -7,7 +7,7 @@ import moeconv
 from moeconv.models.model import open_model
 from moeconv.models.reference.loading import load_block
 from moeconv.models.reference.moe import down_inputs
-from tests.support.checkpoints import EXPERT, declaration, decode, edited, load, read_json
+from tests.support.checkpoints import EXPERT, decode, edited, load, quantization_config, read_json
 from tests.support.weights import gaussian, relative_error
 
 
@@ -85,15 +85,15 @@ def test_power_of_two_block_scales(converted):
 
     default = converted("fp8-block")
     assert has_only_powers_of_two(default)
-    assert declaration(default)["scale_fmt"] == "ue8m0"
+    assert quantization_config(default)["scale_fmt"] == "ue8m0"
 
     without = converted("fp8-block", power_of_two_scales=False)
     assert not has_only_powers_of_two(without)
-    assert "scale_fmt" not in declaration(without)
+    assert "scale_fmt" not in quantization_config(without)
 
 
 def test_the_two_modelopt_configs_agree(converted):
-    config, file = declaration(converted("nvfp4")), read_json(converted("nvfp4"), "hf_quant_config.json")
+    config, file = quantization_config(converted("nvfp4")), read_json(converted("nvfp4"), "hf_quant_config.json")
     assert file == {
         "producer": {"name": "modelopt"},
         "quantization": {
@@ -107,7 +107,7 @@ def test_the_two_modelopt_configs_agree(converted):
 
 
 def test_the_skip_list_names_every_unquantized_linear_and_a_tied_head(converted):
-    config = declaration(converted("mxfp8", "granitemoe"))
+    config = quantization_config(converted("mxfp8", "granitemoe"))
     linears = ["block_sparse_moe.router.layer", *(f"self_attn.{name}_proj" for name in "koqv")]
     expected = ["lm_head", *(f"model.layers.{layer}.{name}" for layer in (0, 1) for name in linears)]
     assert config["ignored_layers"] == config["modules_to_not_convert"] == expected
@@ -133,7 +133,7 @@ def test_mtp_layers(qwen, fmt, quantized, mtp_layer, tmp_path):
     source = edited(qwen, tmp_path / "in", add, lambda config: config.update(num_nextn_predict_layers=1))
     moeconv.quantize(source, tmp_path / "out", format=fmt)
     module = f"{mtp_layer}.mlp.experts"
-    config = declaration(tmp_path / "out")
+    config = quantization_config(tmp_path / "out")
     skipped = config.get("ignore") or config["ignored_layers"]
     assert (f"{module}.0.up_proj.weight_scale" in load(tmp_path / "out")) == quantized
     assert ({module, f"{module}.0.up_proj"} <= set(skipped)) != quantized

@@ -8,9 +8,10 @@ import torch
 
 import moeconv
 from moeconv import MoeconvError
-from tests.support.checkpoints import EXPERT, declaration, edited, make_qwen
+from tests.support.checkpoints import EXPERT, edited, make_qwen, quantization_config
 from tests.support.commands import run
-from tests.support.corpus import DOWN, STRUCTURE, UP, VALUES, declare, drop, each, scale
+from tests.support.corpus import DOWN, STRUCTURE, UP, VALUES, each
+from tests.support.edits import declare, drop, scale
 
 JOBS = {
     "quantize": lambda source, output: moeconv.quantize(source, output, format="mxfp8", device="cpu"),
@@ -78,7 +79,7 @@ def test_an_absent_tensor(converted, refused, job, name, tmp_path):
 def test_convert_refuses_what_verify_faults(converted, name, tmp_path):
     case = VALUES[name]
     source = case.build(converted, tmp_path / "in")
-    dialect = "native" if declaration(source)["quant_method"] == "fp8" else "compressed-tensors"
+    dialect = "native" if quantization_config(source)["quant_method"] == "fp8" else "compressed-tensors"
     with pytest.raises(MoeconvError, match=case.code):
         moeconv.convert(source, tmp_path / "out", dialect=dialect)
     assert not (tmp_path / "out").exists()

@@ -7,11 +7,11 @@ import moeconv
 from tests.support.checkpoints import (
     EXPERT,
     assert_same_tensors,
-    declaration,
     decode,
     edited,
     load,
     make_qwen,
+    quantization_config,
     read_json,
 )
 from tests.support.weights import FORMATS, relative_error
@@ -59,7 +59,7 @@ def test_each_format_in_its_default_dialect(qwen, converted, fmt):
     config, parts, error = CONTRACT[fmt]
     source = load(qwen)
     output = load(converted(fmt))
-    assert config.items() <= declaration(converted(fmt)).items()
+    assert config.items() <= quantization_config(converted(fmt)).items()
     prefix = f"{EXPERT}.gate_proj."
     stored = {
         name.removeprefix(prefix): (tensor.dtype, tensor.shape)
@@ -72,7 +72,7 @@ def test_each_format_in_its_default_dialect(qwen, converted, fmt):
             error, rel=0.05
         )
     assert_same_tensors(without_experts(output), without_experts(source))
-    assert read_json(converted(fmt)) == read_json(qwen) | {"quantization_config": declaration(converted(fmt))}
+    assert read_json(converted(fmt)) == read_json(qwen) | {"quantization_config": quantization_config(converted(fmt))}
 
 
 def test_the_report_is_returned_and_stored(qwen, tmp_path):

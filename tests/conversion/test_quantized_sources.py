@@ -8,7 +8,7 @@ import moeconv
 from moeconv import MoeconvError
 from moeconv.engines.registry import ENGINES, SERVING_ENGINES
 from moeconv.models.dialects.scheme import schemes_of
-from tests.support.checkpoints import EXPERT, assert_same_tensors, declaration, decode, edited, load
+from tests.support.checkpoints import EXPERT, assert_same_tensors, decode, edited, load, quantization_config
 from tests.support.edits import drop, set_byte, stack_experts
 from tests.support.weights import FORMATS, raw, relative_error
 
@@ -59,7 +59,7 @@ def test_every_scheme_dequantizes(qwen, converted, fmt, dialect, tmp_path):
 def test_convert_keeps_every_code(converted, fmt, dialect, tmp_path):
     moeconv.convert(converted(fmt), tmp_path, dialect=dialect)
     actual, expected = load(tmp_path), load(converted(fmt, dialect=dialect))
-    assert declaration(tmp_path) == declaration(converted(fmt, dialect=dialect))
+    assert quantization_config(tmp_path) == quantization_config(converted(fmt, dialect=dialect))
     assert_same_tensors(actual, expected)
 
 
@@ -96,14 +96,14 @@ def test_fp8_attention_is_decoded_for_another_format(deepseek_fp8, tmp_path):
     output = load(tmp_path)
     assert output[f"{ATTENTION}.weight"].dtype == torch.bfloat16
     assert relative_error(output[f"{ATTENTION}.weight"], decode(load(deepseek_fp8), ATTENTION)) < 0.002
-    assert ATTENTION in declaration(tmp_path)["ignore"]
+    assert ATTENTION in quantization_config(tmp_path)["ignore"]
     assert not any(name.endswith("_inv") for name in output)
 
 
 def test_fp8_attention_is_kept_and_declared_in_its_own_format(deepseek_fp8, tmp_path):
     moeconv.quantize(deepseek_fp8, tmp_path, format="fp8-block")
     assert_same_tensors(load(tmp_path), load(deepseek_fp8))
-    assert declaration(tmp_path)["ignored_layers"] == ["lm_head", "model.layers.1.mlp.gate"]
+    assert quantization_config(tmp_path)["ignored_layers"] == ["lm_head", "model.layers.1.mlp.gate"]
 
 
 def test_fp8_with_a_scale_for_each_row(qwen, converted, tmp_path):

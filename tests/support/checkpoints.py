@@ -89,9 +89,6 @@ def quantization_config(folder):
     return read_json(folder)["quantization_config"]
 
 
-declaration = quantization_config  # SHIM: quantization_config
-
-
 def edited(source, folder, tensors=None, config=None):
     """Save a changed copy. `tensors` and `config` are functions that change those dictionaries in place."""
     values = {name: tensor.clone() for name, tensor in load(source).items()}

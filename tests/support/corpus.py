@@ -27,9 +27,6 @@ from tests.support.edits import (
     zero_bytes,
 )
 
-each = change_all  # SHIM: tests.support.edits.change_all; import the other edits from there too
-fuse = stack_experts  # SHIM: tests.support.edits.stack_experts
-
 GATE = f"{EXPERT}.gate_proj"
 UP = f"{EXPERT}.up_proj"
 DOWN = f"{EXPERT}.down_proj"

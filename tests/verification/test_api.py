@@ -9,7 +9,7 @@ import pytest
 
 import moeconv
 from moeconv import MoeconvError
-from moeconv.kernels.table import ARCHS
+from moeconv.kernels.archs import ARCHS
 from moeconv.verification.api import GpuGeneration
 from moeconv.verification.checkpoint.findings import Findings
 from tests.support.checkpoints import make_qwen, read_json

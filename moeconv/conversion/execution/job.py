@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from moeconv.conversion.execution.finished_output import finished_report
 from moeconv.conversion.execution.identity import Identity
@@ -69,8 +68,7 @@ class Job:
                 return stored
 
         output.check()
-        device: Any = SimpleNamespace(type=self.resources.device_type)  # SHIM: let Budget.of take the device's type
-        budget = Budget.of(plan.model, device, self.resources.max_memory)
+        budget = Budget.of(plan.model, self.resources.device_type, self.resources.max_memory)
         report = self.checks.check_plan(plan, report)
         self.checks.check_source_shards(plan.model.checkpoint.shards)
         report = announce_warnings(report, self.checks.source_warnings, self.progress, shown=[])

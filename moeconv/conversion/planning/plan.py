@@ -46,7 +46,7 @@ def assemble(
 ) -> Plan:
     """Give every tensor that the works write its place in a shard."""
     max_bytes = None if max_shard_size is None else parse_size(max_shard_size)
-    shards = plan_shards([bundle for work in works for bundle in work.bundles()], max_bytes)
+    shards = plan_shards([group for work in works for group in work.shard_groups()], max_bytes)
     return Plan(model, works, shards, configs, [*model.notices(), *warnings], format=format, dialect=dialect)
 
 

@@ -16,7 +16,8 @@ from moeconv.models.dialects.registry import DIALECTS
 from moeconv.models.dialects.stored import StoredWeight
 from moeconv.report import Change, LayerReport
 from moeconv.storage.header import TensorInfo
-from moeconv.storage.shards import SameShard, _without_bundles
+from moeconv.storage.shards import SameShard
+from moeconv.verification.checks.kernel_check import LayerKind
 
 if TYPE_CHECKING:
     from moeconv.conversion.execution.worker import ItemResult, Worker
@@ -28,7 +29,6 @@ if TYPE_CHECKING:
     from moeconv.models.model import Model
     from moeconv.models.stored_mlp import StoredMlp
     from moeconv.numerics.formats import Format
-    from moeconv.verification.checks.kernel_check import LayerKind
 
 _ROLES_IN_WORDS = {"routed": "routed experts", "shared": "shared experts", "dense": "dense MLPs"}
 
@@ -52,7 +52,7 @@ class Work(ABC):
         """Return the source's tensors that this work replaces."""
 
     @abstractmethod
-    def bundles(self) -> list[SameShard]:
+    def shard_groups(self) -> list[SameShard]:
         """Return the output's tensors, in the groups that must share a shard."""
 
     @abstractmethod
@@ -60,7 +60,7 @@ class Work(ABC):
         """Do one of this work's items."""
 
     def writes(self) -> list[TensorInfo]:
-        return [tensor for group in self.bundles() for tensor in group.tensors]
+        return [tensor for group in self.shard_groups() for tensor in group.tensors]
 
     def items(self, model: Model, budget: Budget) -> list[WorkItem]:
         """Split this work into items that fit the memory budget."""
@@ -111,7 +111,7 @@ class CopyWork(Work):
     def reads(self) -> list[TensorInfo]:
         return [self.tensor]
 
-    def bundles(self) -> list[SameShard]:
+    def shard_groups(self) -> list[SameShard]:
         return [SameShard([self.tensor])]
 
     def run(self, worker: Worker, expert_range: range) -> ItemResult:
@@ -128,7 +128,7 @@ class StackWork(Work):
     def reads(self) -> list[TensorInfo]:
         return list(self.sources)
 
-    def bundles(self) -> list[SameShard]:
+    def shard_groups(self) -> list[SameShard]:
         return [SameShard([self.target])]
 
     def run(self, worker: Worker, expert_range: range) -> ItemResult:
@@ -153,7 +153,7 @@ class LinearsWork(Work):
     def reads(self) -> list[TensorInfo]:
         return [part for weight in self.sources for part in weight.parts.values()]
 
-    def bundles(self) -> list[SameShard]:
+    def shard_groups(self) -> list[SameShard]:
         return [SameShard(weight.parts.values()) for weight in self.targets]
 
     def run(self, worker: Worker, expert_range: range) -> ItemResult:
@@ -208,11 +208,11 @@ class ExpertsWork(Work):
     def reads(self) -> list[TensorInfo]:
         return self.source.tensors()
 
-    def bundles(self) -> list[SameShard]:
-        return list(_without_bundles(self.written_as.bundles()))  # SHIM: return written_as.bundles() as it is
+    def shard_groups(self) -> list[SameShard]:
+        return self.written_as.shard_groups()
 
     def writes(self) -> list[TensorInfo]:
-        return self.target.tensors()  # far quicker than through the bundles
+        return self.target.tensors()  # far quicker than through the groups
 
     def run(self, worker: Worker, expert_range: range) -> ItemResult:
         return worker.convert_experts(self, expert_range)
@@ -237,7 +237,7 @@ class ExpertsWork(Work):
     def kernel_layers(self, model: Model) -> list[LayerKind]:
         if not self.needs_kernel:
             return []
-        return [(self.format, model.activation, model.stored(self.spec).has_biases)]
+        return [LayerKind(self.format, model.activation, model.stored(self.spec).has_biases)]
 
     @property
     def stores_input_scales(self) -> bool:
@@ -311,10 +311,6 @@ def target_mlps(works: Iterable[Work]) -> dict[str, StoredMlp]:
 def target_linears(works: Iterable[Work]) -> list[tuple[StoredWeight, ...]]:
     """Return the matrices that these works write. Those that are decoded to BF16 have no format."""
     return [weights for work in works for weights in work.target_linears()]
-
-
-def writes(work: Work) -> list[TensorInfo]:  # SHIM: use `work.writes()`
-    return work.writes()
 
 
 def planned_weight(

@@ -16,8 +16,6 @@ if TYPE_CHECKING:
 
     from moeconv.kernels.layer import Batch, PackedLayer
 
-first_call = None  # SHIM: test_geglu.py patches this. The `simulated` fixture now makes that needless.
-
 
 class CutlassCaller(FlashInferCaller):
     """A kernel's `options` are further keyword arguments of the call."""

@@ -47,6 +47,3 @@ def schemes_of(fmt: Format) -> tuple[StorageScheme, ...]:
 
 def schemes_in(dialect: str) -> list[StorageScheme]:
     return [scheme for fmt in all_formats().values() for scheme in schemes_of(fmt) if scheme.dialect == dialect]
-
-
-ENGINES = ("vllm", "sglang", "trtllm")  # SHIM: engines.registry.SERVING_ENGINES

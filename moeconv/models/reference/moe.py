@@ -29,9 +29,6 @@ def down_inputs(experts: ExpertWeights[Tensor], tokens: Tensor) -> Tensor:
     return silu(gate) * up
 
 
-hidden_states = down_inputs  # SHIM: down_inputs
-
-
 def down_outputs(experts: ExpertWeights[Tensor], inputs: Tensor) -> Tensor:
     """Applies down to `[experts, tokens, intermediate]`, which gives `[experts, tokens, hidden]`."""
     return _linear(inputs, experts.down, experts.down_bias)

@@ -30,9 +30,6 @@ BackendName = Literal["cpu", "triton", "torch", "modelopt"]
 class Backend(Protocol):
     """A module that works on `[E, out, in]` stacks of BF16, FP16 or FP32 weights, with any strides."""
 
-    DEVICES: tuple[str, ...]  # SHIM: use BACKENDS[name].devices
-    CAN_SEARCH: bool  # SHIM: use Quantizer.can_search
-
     def amax(self, weights: Tensor) -> Tensor:
         """Return each matrix's largest magnitude, as float32 `[E]`."""
 

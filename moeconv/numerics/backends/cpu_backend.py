@@ -19,8 +19,6 @@ from moeconv.numerics.rounding import Rounding
 from moeconv.numerics.tensor import QuantizedTensor
 
 _FACTS = BACKENDS["cpu"]
-DEVICES = _FACTS.devices  # SHIM: use BACKENDS[name].devices
-CAN_SEARCH = True  # SHIM: use Quantizer.can_search
 
 # A thread takes this many rows of a matrix at a time. It is a multiple of every block's height.
 _SLICE_ROWS = 1024

@@ -15,8 +15,6 @@ from moeconv.numerics.scales import MIN_FLOAT_SCALE
 __all__ = ["amax", "encode", "measure"]
 
 _FACTS = BACKENDS["modelopt"]
-DEVICES = _FACTS.devices  # SHIM: use BACKENDS[name].devices
-CAN_SEARCH = False  # SHIM: use Quantizer.can_search
 
 
 def encode(

@@ -9,16 +9,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from moeconv.numerics.backends import BACKENDS
 from moeconv.numerics.deviation import Deviation, run_length
 from moeconv.numerics.elements import Element
 from moeconv.numerics.formats import Coding
 from moeconv.numerics.rounding import Rounding
 from moeconv.numerics.scales import ScaleType, ceil_log2, power_of_two
 from moeconv.numerics.tensor import QuantizedTensor, as_integers
-
-DEVICES = BACKENDS["torch"].devices  # SHIM: use BACKENDS[name].devices
-CAN_SEARCH = True  # SHIM: use Quantizer.can_search
 
 
 def amax(weights: Tensor) -> Tensor:

@@ -19,8 +19,6 @@ from moeconv.numerics.rounding import Rounding
 from moeconv.numerics.tensor import QuantizedTensor
 
 _FACTS = BACKENDS["triton"]
-DEVICES = _FACTS.devices  # SHIM: use BACKENDS[name].devices
-CAN_SEARCH = True  # SHIM: use Quantizer.can_search
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ A matrix's size here is the root mean square (RMS) of its weights.
 """
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -16,9 +16,6 @@ from moeconv.models.model import Model
 from moeconv.numerics.tensor import dequantize
 from moeconv.storage.tensors import CPU
 from moeconv.verification.checkpoint.findings import Findings
-
-# SHIM: import check_input_scales from moeconv.verification.checkpoint.input_scales
-from moeconv.verification.checkpoint.input_scales import check_input_scales as check_input_scales
 from moeconv.verification.checks.runs import true_indices
 
 # Trained experts of one layer differ by a factor of two or three, and layers by somewhat more.
@@ -128,12 +125,3 @@ def _rms_without_block_peaks(matrix: Tensor) -> float:
     blocks = pad(matrix.abs().double(), (0, padding)).reshape(-1, _SHORTEST_BLOCK)
     without_peaks = blocks.scatter(1, blocks.argmax(1, keepdim=True), 0.0)
     return float(without_peaks.square().mean().sqrt())
-
-
-# SHIM: call check_expert_sizes([MlpSizes(mlp, rms), ...], model, findings) in place of these two.
-def discount_outliers(sizes: Mapping[str, tuple[MlpSpec, dict[str, Tensor]]], model: Model) -> None:
-    _discount_outliers([MlpSizes(mlp, rms) for mlp, rms in sizes.values()], model)
-
-
-def check_sizes(sizes: Mapping[str, tuple[MlpSpec, dict[str, Tensor]]], findings: Findings) -> None:
-    _compare_sizes([MlpSizes(mlp, rms) for mlp, rms in sizes.values()], findings)

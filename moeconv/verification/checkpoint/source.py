@@ -18,9 +18,9 @@ from moeconv.models.rescaling import Rescaling, can_rescale, rescaled
 from moeconv.models.stored_mlp import StoredMlp
 from moeconv.numerics.tensor import Matrices, dequantize
 from moeconv.storage.checkpoint import CONFIG
-from moeconv.storage.header import FLOAT_DTYPES, TensorInfo
-from moeconv.storage.tensors import read_stack, rows_of, span_of
-from moeconv.storage.transfer import read_chunks
+from moeconv.storage.header import FLOAT_DTYPES, TensorInfo, rows_of, span_of
+from moeconv.storage.spans import read_chunks
+from moeconv.storage.tensors import read_stack
 from moeconv.verification.checkpoint.findings import Findings
 from moeconv.verification.checkpoint.settings import changed_settings
 

@@ -18,8 +18,8 @@ from moeconv.models.matrices import load_matrices
 from moeconv.models.model import Model
 from moeconv.numerics.tensor import Matrices, dequantize
 from moeconv.progress import Progress
-from moeconv.storage.tensors import is_finite, span_of
-from moeconv.storage.transfer import read_chunks
+from moeconv.storage.header import span_of
+from moeconv.storage.spans import is_finite, read_chunks
 from moeconv.verification.checkpoint.diagnosis import check_agreement
 from moeconv.verification.checkpoint.findings import Findings
 from moeconv.verification.checkpoint.input_scales import check_input_scales, check_linear_input_scale

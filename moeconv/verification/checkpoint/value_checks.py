@@ -33,7 +33,7 @@ def run_value_checks(
         comparison.check_names_and_config()
 
     kernel_check = KernelCheck("auto", device, KernelChoice(), Progress())
-    Sweep(model, findings, device, kernel_check, Budget.of(model, device), comparison).run(progress)
+    Sweep(model, findings, device, kernel_check, Budget.of(model, device.type), comparison).run(progress)
     if comparison and not findings.has(*_UNLIKE_THE_SOURCE):
         # The source's weights have the same odd sizes, so no scale is wrong.
         findings.discard("weights-implausible")

@@ -82,10 +82,8 @@ class KernelCheck:
         choice = f"KernelChoice(kernel={self._choice.kernel!r}, arch={self._choice.arch!r})"
         return _HashedText(f"({self._validate!r}, {choice})")
 
-    # SHIM: pass a LayerKind, not a plain tuple
-    def prepare(self, kind: LayerKind | tuple[Format | None, Activation, bool]) -> None:
+    def prepare(self, kind: LayerKind) -> None:
         """Find the kernels for a kind of layer. Call this before any work, so that `kernel` refuses at once."""
-        kind = LayerKind(*kind)
         if kind not in self._candidates:
             self._candidates[kind] = self._find_candidates(kind)
 

@@ -7,7 +7,7 @@ from moeconv.conversion.calibration import hessians, roundings
 from moeconv.conversion.calibration.calibrator import Calibrator
 from moeconv.models.reference.moe import expert_outputs
 from moeconv.models.rescaling import rescaled
-from tests.support.checkpoints import assert_same_tensors, declaration, edited, load, read_json
+from tests.support.checkpoints import assert_same_tensors, edited, load, quantization_config, read_json
 from tests.support.experts import RELU2, SWIGLU, make_experts
 from tests.support.text import with_tokenizer
 from tests.support.weights import gaussian, relative_error
@@ -117,7 +117,7 @@ def test_static_fp8_has_measured_scales_with_headroom(speaking, family, texts, t
     )
     assert report.format == "fp8-static"
     assert report.input_scales == "measured"
-    assert declaration(tmp_path)["quant_algo"] == "FP8"
+    assert quantization_config(tmp_path)["quant_algo"] == "FP8"
     assert "trtllm" in report.serve and read_json(tmp_path, "hf_quant_config.json")["producer"] == {"name": "modelopt"}
     model = family("nemotron_h")[1]
     peaks = []

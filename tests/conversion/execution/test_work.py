@@ -36,7 +36,7 @@ class MeasuredCopy(Work):
     def reads(self):
         return [self.tensor]
 
-    def bundles(self):
+    def shard_groups(self):
         return [SameShard([self.tensor])]
 
     def run(self, worker, expert_range):

@@ -3,7 +3,7 @@ import pytest
 import moeconv
 from moeconv import MoeconvError
 from moeconv.conversion.recipe import load_recipe, presets
-from tests.support.checkpoints import declaration, decode, load, make_qwen
+from tests.support.checkpoints import decode, load, make_qwen, quantization_config
 from tests.support.weights import relative_error
 
 
@@ -29,7 +29,7 @@ def test_a_whole_model_keeps_routers_embeddings_and_norms(family, converted, fmt
     source = load(family("deepseek_v3")[0])
     folder = converted(fmt, "deepseek_v3", recipe="qwen3-mxfp8")
     assert quantized_modules(folder) == {name.removesuffix(".weight") for name in source if "proj" in name}
-    assert declaration(folder)["ignored_layers"] == ["lm_head", "model.layers.1.mlp.gate"]
+    assert quantization_config(folder)["ignored_layers"] == ["lm_head", "model.layers.1.mlp.gate"]
     output = load(folder)
     for module in quantized_modules(folder):
         assert relative_error(decode(output, module), source[f"{module}.weight"]) < 0.03
@@ -38,7 +38,7 @@ def test_a_whole_model_keeps_routers_embeddings_and_norms(family, converted, fmt
 def test_end_layers_stay_in_bf16(tmp_path):
     moeconv.quantize(make_qwen(tmp_path / "in", layers=4), tmp_path / "out", recipe="rl-rollout")
     assert {module.split(".")[2] for module in quantized_modules(tmp_path / "out")} == {"1", "2"}
-    skipped = set(declaration(tmp_path / "out")["ignored_layers"])
+    skipped = set(quantization_config(tmp_path / "out")["ignored_layers"])
     assert {"model.layers.3.mlp.experts", "model.layers.0.mlp.experts.3.down_proj"} <= skipped
 
 
@@ -46,7 +46,7 @@ def test_mixed_formats_are_declared_by_module(qwen, recipe, tmp_path):
     path = recipe('format = "nvfp4"\n[[overrides]]\npattern = "*.layers.0.mlp"\nformat = "mxfp8"')
     report = moeconv.quantize(qwen, tmp_path / "out", recipe=path)
     assert [layer.format for layer in report.layers] == ["mxfp8", "nvfp4"]
-    layers = declaration(tmp_path / "out")["quantized_layers"]
+    layers = quantization_config(tmp_path / "out")["quantized_layers"]
     assert [layers[f"model.layers.{index}.mlp.experts"]["quant_algo"] for index in (0, 1)] == ["MXFP8", "NVFP4"]
     assert moeconv.dequantize(tmp_path / "out", tmp_path / "bf16").source.formats == ["mxfp8", "nvfp4"]
 
@@ -97,4 +97,4 @@ def test_an_engine_picks_the_scheme_that_it_loads(converted):
     name = "model.layers.0.mlp.experts.0.up_proj"
     assert f"{name}.weight" in load(converted("mxfp4", engine="sglang"))
     assert f"{name}.weight_packed" in load(converted("mxfp4", engine="vllm"))
-    assert declaration(converted("mxfp4", engine="trtllm"))["quant_method"] == "mxfp4"
+    assert quantization_config(converted("mxfp4", engine="trtllm"))["quant_method"] == "mxfp4"

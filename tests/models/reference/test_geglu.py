@@ -8,7 +8,7 @@ import transformers
 
 import moeconv
 from moeconv import GateError, MoeconvError
-from moeconv.kernels.kernel import ACTIVATION_TYPES
+from moeconv.kernels.flashinfer.library import ACTIVATION_TYPES
 from moeconv.kernels.table import KERNELS
 from moeconv.models.model import open_model
 from moeconv.models.reference.loading import load_block
@@ -46,7 +46,6 @@ def test_the_reference_equals_transformers(source, family_file):
 
 
 def test_a_conversion_is_checked_on_a_kernel(source, family_file, simulated, monkeypatch, tmp_path):
-    monkeypatch.setattr("moeconv.kernels.flashinfer.cutlass.first_call", lambda *_: None)
     options = {"format": "fp8-block", "kernel": "cutlass", "arch": "sm90", "validate": "kernel", "device": "cpu"}
     with pytest.raises(MoeconvError, match="--family"):
         moeconv.quantize(source, tmp_path / "out", **options)
