@@ -274,7 +274,8 @@ class TextResult:
         activations: "simulated", "unquantized", or the kernel that ran.
         kl: The KL divergence from the source, in nats per token.
         top1_agreement: The share of tokens for which both models predict the same one.
-        routing_changed: The share of tokens whose set of experts differs, averaged over the layers.
+        routing_changed: The share of tokens whose set of experts differs, averaged over the layers. It is None
+            if the routing could not be observed.
         perplexity: The model's perplexity.
         source_perplexity: The source's perplexity.
         max_kl: The limit on `kl`.
@@ -288,7 +289,7 @@ class TextResult:
     activations: str
     kl: Estimate
     top1_agreement: Estimate
-    routing_changed: Estimate
+    routing_changed: Estimate | None
     perplexity: Estimate
     source_perplexity: Estimate
     max_kl: float
@@ -369,7 +370,7 @@ def _text_row(result: TextResult) -> dict[str, str]:
         "KL": result.kl.show(".4f"),
         "Limit": f"{result.max_kl:g}",
         "Top-1 agrees": _percent(result.top1_agreement, result.tokens),
-        "Routing changed": _percent(result.routing_changed, result.tokens),
+        "Routing changed": _percent(result.routing_changed, result.tokens) if result.routing_changed else "unknown",
         "Perplexity": result.perplexity.show(".4g"),
         "Source's": result.source_perplexity.show(".4g"),
         "Verdict": "too few tokens" if is_inconclusive(result) else _verdict(result.passed),

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from torch import Tensor
 
@@ -60,8 +60,7 @@ def measure_text(text: SampledText, source: Predictor, quantized: Predictor, max
         activations=quantized.activations,
         kl=kl,
         top1_agreement=estimate_share(comparison.same_top),
-        # SHIM: drop the cast once TextResult.routing_changed is optional.
-        routing_changed=cast(Estimate, _routing_changed(expected, actual)),
+        routing_changed=_routing_changed(expected, actual),
         perplexity=estimate_perplexity(comparison.loss),
         source_perplexity=estimate_perplexity(comparison.source_loss),
         max_kl=max_kl,

@@ -1,4 +1,4 @@
-"""Times a whole Qwen3-30B-A3B update from stacked tensors, and what its default check for NaN costs. Needs a GPU.
+"""Times a whole Qwen3-30B-A3B update from stacked tensors, and what its check for NaN costs. Needs a GPU.
 
 python -m tests.benchmarks.weight_sync
 """

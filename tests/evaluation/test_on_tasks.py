@@ -15,7 +15,7 @@ from moeconv.models.model import open_model
 from moeconv.models.runner.texts import load_tokenizer
 from tests.support.checkpoints import edited, read_json
 from tests.support.commands import run
-from tests.support.corpus import exchange
+from tests.support.edits import exchange
 from tests.support.text import WORDS, babble
 
 TASK = """

@@ -6,7 +6,7 @@ from moeconv.models.model import open_model
 from moeconv.models.runner.texts import load_tokenizer, token_rows
 from tests.support.checkpoints import edited, read_json
 from tests.support.commands import run
-from tests.support.corpus import exchange
+from tests.support.edits import exchange
 from tests.support.text import with_tokenizer
 
 SHORT = {"samples": 4, "sequence_length": 32, "device": "cpu"}

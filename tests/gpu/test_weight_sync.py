@@ -39,9 +39,9 @@ def test_every_scheme_gets_the_torch_back_ends_bytes(scheme, scale_dtype, tmp_pa
 
 @pytest.mark.parametrize("fmt", ["fp8", "fp8-block", "mxfp8", "mxfp4", "nvfp4"])
 def test_one_wait_finds_every_bad_tensor(fmt, tmp_path):
-    """It has the shapes of the test above, so that only the scan of passed-through tensors is compiled for it."""
+    """It has the shapes of the test above, so that nothing more is compiled for it."""
     served = make_served(tmp_path, scheme_of(fmt, "compressed-tensors"), trainer_weights())
-    sync = WeightSync(served, rounding="absmax", check_passed_through=True)
+    sync = WeightSync(served, rounding="absmax")
     weights = on_gpu(trainer_weights())
     buffers = {name: tensor.clone() for name, tensor in sync(weights)}
     up = f"{EXPERTS}.1.up_proj.weight"

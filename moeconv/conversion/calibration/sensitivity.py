@@ -56,9 +56,9 @@ class SensitivityMeter:
         quantizer = self.quantizer
 
         class RoundedExperts(StreamedExperts):
-            def each(self, mlp: MlpSpec) -> Iterator[ExpertWeights[Tensor]]:
-                for expert in super().each(mlp):
-                    quantized = quantizer.quantize(expert.projections, expert.projections, formats[mlp.module])
+            def experts_of(self, spec: MlpSpec) -> Iterator[ExpertWeights[Tensor]]:
+                for expert in super().experts_of(spec):
+                    quantized = quantizer.quantize(expert.projections, expert.projections, formats[spec.module])
                     yield expert.with_projections(quantized).map(dequantize)
 
         unquantized = StreamedExperts(model, self.device)

@@ -1,6 +1,6 @@
 """Writes the output's `config.json`, and its dialect's own files."""
 
-from moeconv.conversion.planning.work import Work, writes
+from moeconv.conversion.planning.work import Work
 from moeconv.engines.registry import ENGINES
 from moeconv.errors import listing
 from moeconv.models.dialects.dialect import Contents
@@ -19,7 +19,7 @@ def quantized_configs(
     """The files by name, for an output in which `modules` are quantized."""
     dialect = DIALECTS[next(iter(modules)).dialect]
     quantized = {module for names in modules.values() for module in names}
-    written = (tensor for work in works for tensor in writes(work))
+    written = (tensor for work in works for tensor in work.writes())
     skip = skip_list(written, _further_skip_entries(model, dialect.name, quantized))
     contents = Contents(modules, skip, model.config.dtype, power_of_two)
     config = dialect.declare(contents)

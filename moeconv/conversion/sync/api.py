@@ -43,8 +43,6 @@ class WeightSync:
             `{"module.": "", "_orig_mod.": ""}`.
         rescale: Repeat the rescaling that calibration gave the served checkpoint. Pass False if the trainer's
             weights have it already.
-        check_passed_through: On a GPU, also look for NaNs and infinities in the tensors that pass through
-            unquantized. That costs a kernel launch for each. On a CPU they are always checked.
 
     Raises:
         MoeconvError: The model cannot be read, an option is unknown or contradicts the served checkpoint, or that
@@ -68,7 +66,6 @@ class WeightSync:
         family: str | Path | None = None,
         rename: Rename | None = None,
         rescale: bool = True,
-        check_passed_through: bool = False,
     ) -> None:
         self._rename = renamer(rename)
         self._options = SyncOptions(
@@ -81,7 +78,6 @@ class WeightSync:
             kernel=kernel,
             arch=arch,
             rescale=rescale,
-            check_passed_through=check_passed_through,
         )
         source, packed = open_any(model, revision, family)
         if packed and family:
@@ -110,13 +106,13 @@ class WeightSync:
         Raises:
             MoeconvError: A tensor, a buffer or an input scale does not fit the model, a tensor's partner never came,
                 or a weight holds a NaN or an infinity. On a GPU, those values raise only after the last tensor, so
-                serve nothing until the iteration has ended. See also `check_passed_through`.
+                serve nothing until the iteration has ended.
         """
         update = Update(
             self._routes,
             input_scales=checked_input_scales(input_scales or {}, self._routes),
             buffers=out or {},
-            check=FiniteCheck(check_passed_through=self._options.check_passed_through),
+            check=FiniteCheck(),
         )
         iterator = self._run(update, weights)
         if out:

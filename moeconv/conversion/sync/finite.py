@@ -1,5 +1,6 @@
 """Finds the NaNs and infinities in an update, without a second pass over the weights that are quantized."""
 
+from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor
 
 from moeconv.errors import MoeconvError, listing
-from moeconv.numerics.backends import FASTEST, load_backend
+from moeconv.numerics.backends import BACKENDS, FASTEST, load_backend
 from moeconv.numerics.formats import Coding
 from moeconv.numerics.rounding import Rounding
 from moeconv.numerics.scales import E8M0_BIAS, MIN_FLOAT_SCALE
@@ -19,8 +20,6 @@ _SUSPECT_EXPONENT = 100
 
 class HostCheck:
     """A CPU back end that raises at once. It reads the scales, and looks at the weights only if one is suspect."""
-
-    scans_cheaply = True
 
     def __init__(self, backend: Any) -> None:
         self._backend = backend
@@ -55,14 +54,12 @@ class _Flags:
 class DeviceCheck:
     """A GPU back end whose kernels set flags as they work. Reading those waits for the GPU, so it happens once."""
 
-    # A scan is a kernel launch, about 40 us on an H100. For the hundreds of small tensors that pass through, that
-    # would add up to a fifth to an update's time.
-    scans_cheaply = False
-
     def __init__(self, backend: Any, device: torch.device) -> None:
         self._backend = backend
         self._device = device
         self._flags: list[_Flags] = []
+        # The name and the largest magnitude of each scanned tensor. Stacking them is quick only within one dtype.
+        self._peaks: dict[torch.dtype, list[tuple[str, Tensor]]] = defaultdict(list)
 
     def amax(self, name: str, stack: Tensor) -> Tensor:
         peaks: Tensor = self._backend.amax(stack, *self._new_flag(name))
@@ -76,14 +73,21 @@ class DeviceCheck:
         return codes, scales
 
     def scan(self, name: str, tensor: Tensor) -> None:
-        self._backend.scan(tensor, *self._new_flag(name))
+        # A model has hundreds of small tensors, and torch launches a kernel several times faster than Triton does.
+        self._peaks[tensor.dtype].append((name, torch.linalg.vector_norm(tensor, torch.inf)))
 
     def flagged_names(self) -> list[str]:
         names = []
+        are_bad = []
         for flags in self._flags:
-            indices = flags.values.cpu().nonzero()[:, 0].tolist()
-            names += [flags.names[index] for index in indices]
-        return names
+            names += flags.names
+            are_bad.append(flags.values[: len(flags.names)] != 0)
+        for scanned in self._peaks.values():
+            names += [name for name, _ in scanned]
+            are_bad.append(~torch.stack([peak for _, peak in scanned]).isfinite())
+        if not names:
+            return []
+        return [name for name, is_bad in zip(names, torch.cat(are_bad).tolist(), strict=True) if is_bad]
 
     def _new_flag(self, name: str) -> tuple[Tensor, int]:
         """Return a tensor of flags, and the index in it that now stands for `name`."""
@@ -97,14 +101,13 @@ class DeviceCheck:
 class FiniteCheck:
     """Serves one update. It gives each device its fastest back end, wrapped so that bad values are noticed."""
 
-    def __init__(self, *, check_passed_through: bool) -> None:
-        self._check_passed_through = check_passed_through
+    def __init__(self) -> None:
         self._checks: dict[torch.device, HostCheck | DeviceCheck] = {}
 
     def backend_for(self, device: torch.device) -> HostCheck | DeviceCheck:
         if device not in self._checks:
             backend = load_backend(FASTEST[device.type])
-            if hasattr(backend, "scan"):
+            if BACKENDS[FASTEST[device.type]].sets_flags:
                 self._checks[device] = DeviceCheck(backend, device)
             else:
                 self._checks[device] = HostCheck(backend)
@@ -114,14 +117,6 @@ class FiniteCheck:
         """Check a tensor that no encoder reads."""
         if is_wide_float(tensor) and tensor.numel() > 0:
             self.backend_for(tensor.device).scan(name, tensor)
-
-    def scan_passed_through(self, name: str, tensor: Tensor) -> None:
-        """Check a tensor that the engine gets as it is, if that is cheap or was asked for.
-
-        Left unchecked, a NaN reaches the engine as a NaN. It is quantizing that could make one look like a number.
-        """
-        if self._check_passed_through or self.backend_for(tensor.device).scans_cheaply:
-            self.scan(name, tensor)
 
     def finish(self, update: str = "this update") -> None:
         """Wait for the GPUs, and raise if a kernel has set a flag."""

@@ -23,12 +23,10 @@ class SyncOptions:
     kernel: str | None
     arch: str | None
     rescale: bool
-    check_passed_through: bool
 
     def __post_init__(self) -> None:
         _require_boolean("power_of_two_scales", self.power_of_two_scales)
         _require_boolean("rescale", self.rescale)
-        _require_boolean("check_passed_through", self.check_passed_through)
 
 
 def warn_of_no_effect(option: str, reason: str) -> None:

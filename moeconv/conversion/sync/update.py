@@ -113,7 +113,7 @@ class Update:
         buffer = self._buffers.get(name)
         if buffer is not None and is_wide_float(buffer) and is_wide_float(tensor):
             tensor = tensor.to(buffer.dtype)  # trainers keep FP32 weights for an engine's BF16 ones
-        self.check.scan_passed_through(name, tensor)
+        self.check.scan(name, tensor)
         return tensor
 
     def _write(self, name: str, tensor: Tensor) -> Tensor:

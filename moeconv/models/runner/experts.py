@@ -63,7 +63,7 @@ class StreamedExperts:
         tokens = self._rounded(spec, routed.tokens, for_down=False)
         output = torch.zeros_like(routed.tokens)
         tokens_by_expert = assignments(routed.ids, routed.weights, spec.count)
-        for expert, (rows, weights) in zip(self.each(spec), tokens_by_expert, strict=True):
+        for expert, (rows, weights) in zip(self.experts_of(spec), tokens_by_expert, strict=True):
             if len(rows) > 0:
                 hidden = self._rounded(spec, activations(expert, tokens[rows]), for_down=True)
                 output.index_add_(0, rows, project_down(expert, hidden).mul_(weights))
@@ -76,9 +76,6 @@ class StreamedExperts:
         if spec.module not in self._resident_experts:
             self._resident_experts[spec.module] = list(self._read(spec))
         return iter(self._resident_experts[spec.module])
-
-    def each(self, mlp: MlpSpec) -> Iterator[ExpertWeights[Tensor]]:  # SHIM: experts_of, in __call__ too
-        return self.experts_of(mlp)
 
     def _rounded(self, spec: MlpSpec, values: Tensor, *, for_down: bool) -> Tensor:
         if self.round_inputs is None:

@@ -54,6 +54,7 @@ class BackendFacts:
     searched_codings: frozenset[Coding] | None = None  # those that it searches scales for itself; None means all
     can_search: bool = True
     has_power_of_two_scales: bool = True
+    sets_flags: bool = False  # whether its `amax` and `encode` can flag a NaN or an infinity on the device
     interpreter_variable: str | None = None  # an environment variable that makes it run on the CPU instead
 
     @property
@@ -111,6 +112,7 @@ BACKENDS: dict[str, BackendFacts] = {
         native_devices=("cuda",),
         codings=_FP4_CODINGS | _FP8_CODINGS,
         searched_codings=_FP4_CODINGS,
+        sets_flags=True,
         interpreter_variable="TRITON_INTERPRET",
     ),
     "torch": BackendFacts(

@@ -39,22 +39,6 @@ _SQUARE_TILE_WARPS = 8
 _WIDEST_ROW_PIECE = 512
 
 
-def scan(values: Tensor, flags: Tensor, flag: int) -> None:
-    """Set `flags[flag]` if the tensor, of any shape, holds a NaN or an infinity. This does not wait for the GPU."""
-    size = values.numel()
-    grid = (triton.cdiv(size, _AMAX_TILE.weights),)
-    _launch(
-        kernels.scan,
-        grid,
-        _AMAX_TILE.warps,
-        weights=values.contiguous(),
-        flags=flags,
-        flag=flag,
-        size=size,
-        TILE=_AMAX_TILE.weights,
-    )
-
-
 def amax(weights: Tensor, flags: Tensor | None = None, flag: int = 0) -> Tensor:
     """Return each matrix's largest magnitude. With `flags`, the same pass does the work of `scan`."""
     weights = contiguous_matrices(weights)

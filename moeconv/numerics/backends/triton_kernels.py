@@ -26,14 +26,6 @@ from moeconv.numerics.backends.triton_math import (
 
 
 @triton.jit(do_not_specialize=["flag"])
-def scan(weights: tl.tensor, flags: tl.tensor, flag: int, size: int, TILE: tl.constexpr) -> None:
-    """Only set the flag, for a flat tensor of any length."""
-    index = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
-    tile_amax = amax_of(load_as_float32(weights + index, index < size), None)
-    tl.store(flags + flag, 1, is_not_finite(tile_amax))
-
-
-@triton.jit(do_not_specialize=["flag"])
 def amax(
     weights: tl.tensor, flags: tl.tensor, flag: int, amax_bits: tl.tensor, stride: int, size: int, TILE: tl.constexpr
 ) -> None:

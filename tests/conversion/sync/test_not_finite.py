@@ -54,9 +54,8 @@ def test_tensors_that_no_encoder_reads(qwen, family, device, monkeypatch):
     bias = f"{EXPERTS}.down_proj_bias"
     packed = {"kernel": "trtllm", "arch": "sm100"}
     cases = [
-        (WeightSync(qwen, format="mxfp8", check_passed_through=True), "lm_head.weight", load(qwen)["lm_head.weight"]),
-        (WeightSync(gpt_oss, format="mxfp4", check_passed_through=True), bias, load(gpt_oss)[bias]),
-        # What is packed does not pass through, so it is checked by default.
+        (WeightSync(qwen, format="mxfp8"), "lm_head.weight", load(qwen)["lm_head.weight"]),
+        (WeightSync(gpt_oss, format="mxfp4"), bias, load(gpt_oss)[bias]),
         (WeightSync(qwen, **packed), f"{EXPERTS}.down_proj", torch.ones(4, 256, 128, dtype=torch.bfloat16)),
         (WeightSync(gpt_oss, format="mxfp4", **packed), bias, load(gpt_oss)[bias]),
     ]
@@ -65,16 +64,14 @@ def test_tensors_that_no_encoder_reads(qwen, family, device, monkeypatch):
             list(sync(valid | {name: spoiled(tensor.to(device))}))
 
 
-def test_by_default_only_a_cpu_checks_what_passes_through(qwen, device):
+@pytest.mark.parametrize("dtype", BAD_BITS)
+def test_what_passes_through_is_checked(qwen, dtype, device):
     sync = WeightSync(qwen, format="mxfp8")
-    weights = {"lm_head.weight": torch.tensor([1, torch.nan, -torch.inf], device=device)}
-    buffers = {"lm_head.weight": torch.zeros(3, dtype=torch.bfloat16, device=device)}
-    if FASTEST[device] == "cpu":
-        with pytest.raises(MoeconvError, match=r"infinity in lm_head\.weight"):
-            sync.update(weights, buffers)
-    else:
-        sync.update(weights, buffers)
-        torch.testing.assert_close(buffers["lm_head.weight"].float(), weights["lm_head.weight"], equal_nan=True)
+    valid = {"model.norm.weight": torch.ones(256, device=device)}
+    for bits in BAD_BITS[dtype]:
+        head = spoiled(torch.ones(128, 256, dtype=dtype, device=device), bits)
+        with pytest.raises(MoeconvError, match=r"infinity in lm_head\.weight\. "):
+            list(sync(valid | {"lm_head.weight": head}))
 
 
 @pytest.mark.parametrize(("fmt", "scale_dtype"), CODINGS)
@@ -94,7 +91,7 @@ def test_what_has_been_written_when_it_raises(fmt, scale_dtype, device, tmp_path
 
 
 def test_leaving_the_loop_early_does_not_hide_it(qwen, device):
-    sync = WeightSync(qwen, format="mxfp8", check_passed_through=True)
+    sync = WeightSync(qwen, format="mxfp8")
     good = {"lm_head.weight": torch.ones(8, device=device)}
     with pytest.raises(MoeconvError, match=r"infinity in lm_head\.weight"):
         next(sync({"lm_head.weight": good["lm_head.weight"] / 0}))

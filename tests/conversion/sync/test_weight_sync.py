@@ -189,7 +189,6 @@ def test_dtensors_from_fsdp2(qwen, converted, tmp_path):
         ({"arch": "sm1"}, "The architecture 'sm1' is unknown"),
         ({"power_of_two_scales": "no"}, "Pass True or False"),
         ({"power_of_two_scales": False}, "scale_fmt: ue8m0"),
-        ({"check_passed_through": "no"}, "Pass True or False"),
         ({"rename": "module."}, "Give a function, or replacements"),
     ],
 )
