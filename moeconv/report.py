@@ -132,7 +132,7 @@ class Support:
     """Whether one engine loads a checkpoint on one generation of GPU.
 
     Attributes:
-        engine: The engine's name, such as "vllm".
+        engine: The engine's name, as `--engine` takes it.
         version: The version of the engine whose rules moeconv holds.
         arch: The generation, such as "sm90".
         loads: Whether the engine is known to load the checkpoint.

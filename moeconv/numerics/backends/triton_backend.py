@@ -152,11 +152,12 @@ def encode(
 ) -> tuple[Tensor, Tensor | None]:
     """Return the packed codes and the block scales.
 
-    With `flags`, the same pass does the work of `scan`. Under a global scale it leaves that to `amax`.
+    With `flags`, the same pass sets `flags[flag]` if it meets a NaN or an infinity. Under a global scale it leaves
+    that to `amax`.
     """
     if not _FACTS.supports(coding, rounding):
         if flags is not None:
-            scan(weights, flags, flag)
+            amax(weights, flags, flag)
         return torch_backend.encode(weights, coding, rounding, global_scale)
 
     weights = contiguous_matrices(weights)
