@@ -40,7 +40,7 @@ _WIDEST_ROW_PIECE = 512
 
 
 def amax(weights: Tensor, flags: Tensor | None = None, flag: int = 0) -> Tensor:
-    """Return each matrix's largest magnitude. With `flags`, the same pass does the work of `scan`."""
+    """Return each matrix's largest magnitude. With `flags`, a NaN or an infinity sets `flags[flag]`."""
     weights = contiguous_matrices(weights)
     count, rows, columns = weights.shape
     amax_bits = weights.new_zeros(count, dtype=torch.int32)
