@@ -1,6 +1,7 @@
 import os
 import sys
 from functools import cache
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from tests.support.families import make_family
 from tests.support.hub import WRITER, Hub
 from tests.support.simulated_kernels import simulated_modules
 from tests.support.text import babble, with_tokenizer
+from tests.support.zoo import FAMILIES, FIRST_TIER, build_zoo_model, save_zoo_model
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 if not torch.cuda.is_available():
@@ -37,6 +39,23 @@ def family(tmp_path_factory):
     def make(name):
         folder = tmp_path_factory.mktemp(name)
         return folder, make_family(name, folder)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def zoo(request, tmp_path_factory):
+    """From a model_type to the folder of its tiny checkpoint. Tests must not change it."""
+    root = Path(request.config.getoption("--zoo") or tmp_path_factory.mktemp("zoo"))
+
+    def make(model_type):
+        import transformers
+
+        if model_type not in transformers.CONFIG_MAPPING:
+            pytest.skip(f"transformers {transformers.__version__} has no {model_type}")
+        if not (root / model_type / "config.json").exists():
+            save_zoo_model(build_zoo_model(model_type), model_type, root / model_type)
+        return root / model_type
 
     return make
 
@@ -113,6 +132,17 @@ def whole_nvfp4(tmp_path_factory, speaking, texts):
 
 def pytest_addoption(parser):
     parser.addoption("--without-extras", action="store_true", help="Skip the tests that import an absent extra.")
+    parser.addoption(
+        "--all-families", action="store_true", help="Test every family of the zoo, not only the first tier."
+    )
+    parser.addoption("--zoo", metavar="FOLDER", help="Keep the zoo's checkpoints here, and reuse them.")
+
+
+def pytest_generate_tests(metafunc):
+    """A test that takes `model_type` runs for each family of the zoo."""
+    if "model_type" in metafunc.fixturenames and "zoo" in metafunc.fixturenames:
+        every_family = metafunc.config.getoption("--all-families")
+        metafunc.parametrize("model_type", sorted(FAMILIES) if every_family else FIRST_TIER)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -135,10 +135,9 @@ class QuantizeRequest:
     def _require_named_kernel_fits(self, plan: Plan) -> None:
         """A kernel that was asked for by name must not be silently replaced by none."""
         if self.kernel.kernel:
-            model = plan.model
-            _, first_routed = model.routed[0]
-            has_biases = model.stored(first_routed).has_biases
-            self.kernel.choice(self.resources).fitting(_main_format(plan), model.activation, has_biases)
+            choice = self.kernel.choice(self.resources)
+            for _, routed in plan.model.routed:
+                choice.fitting(_main_format(plan), routed.activation, plan.model.stored(routed).has_biases)
 
     def _notices(self, plan: Plan) -> list[str]:
         """Name each option that is allowed, but changes nothing in this run."""

@@ -94,7 +94,7 @@ class Compatibility:
             return 1
         rule = engine.scheme_rule(kind.scheme)
         multiple = rule.share_multiple
-        if kind.is_routed and self._model.activation.gated and arch is not None and arch >= _BLACKWELL:
+        if kind.is_routed and self._model.family.activation.gated and arch is not None and arch >= _BLACKWELL:
             multiple = rule.blackwell_share_multiple or multiple
         if multiple is None:
             return None

@@ -87,7 +87,7 @@ class ServedModel:
 
     def _choose_kernel(self, spec: MlpSpec, choice: KernelChoice) -> Kernel:
         stored = self.model.stored(spec)
-        fitting = choice.fitting(stored.format, self.model.activation, stored.has_biases)
+        fitting = choice.fitting(stored.format, stored.activation, stored.has_biases)
         usable = [kernel for kernel in fitting if stored.has_input_scales or not kernel.static_inputs]
         for kernel in usable:
             if not kernel.unavailable(self.device):

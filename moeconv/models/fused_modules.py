@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from moeconv.models.families.structure import Layer, MlpSpec, Role
+from moeconv.models.families.family import Role
+from moeconv.models.families.structure import Layer, MlpSpec
 from moeconv.models.model import Model
 
 # The key of a recipe that sets a group's format. That of the routed experts is `format`.

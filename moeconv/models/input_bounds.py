@@ -5,6 +5,7 @@ together with their rows it bounds down's input too. A scale that is too large c
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -18,6 +19,7 @@ from moeconv.numerics.formats import Format
 from moeconv.numerics.tensor import piece_size
 
 _SMALLEST_AMAX = 2.0**-20  # A layer of zeros still needs a positive scale.
+_REMEDY = "Input scales are estimated from it: pass --calibration, or choose a format that needs none."
 
 
 @dataclass(frozen=True)
@@ -30,26 +32,41 @@ class InputBound:
 
 def input_bound(model: Model, layer: Layer, mlp: MlpSpec) -> InputBound:
     """Bounds an MLP's input by the norm before it. Raises `MoeconvError` if the model lacks that norm."""
-    gain = _norm_gain(model, layer)
-    gain = gain * math.sqrt(len(gain))
-    if mlp.role == "routed" and model.family.latent:
-        into_latent = model.read(f"{layer.name}.{model.family.block}.{model.family.latent[0]}.weight")
-        if into_latent is not None:
-            # The experts' input is this matrix times a unit vector, so its spectral norm bounds the input's length.
-            matrix = into_latent * gain
-            spectral_norm = torch.linalg.matrix_norm(matrix, 2)
-            return InputBound(amax=float(matrix.norm(dim=1).max()), gain=spectral_norm.expand(len(matrix)))
-    return InputBound(amax=float(gain.abs().max()), gain=gain)
+    model.require_bounded_input(mlp)
+    family = model.family
+    into_latent = None
+    if mlp.role == "routed" and family.latent:
+        into_latent = model.read(family.in_block(layer.name, f"{family.latent[0]}.weight"))
+    if into_latent is None:
+        gain = _largest_gain(model, mlp.norms, mlp.hidden)
+    elif family.latent_norm:
+        gain = _largest_gain(model, [family.in_block(layer.name, f"{family.latent_norm}.weight")], mlp.hidden)
+    else:
+        # The experts' input is this matrix times a unit vector, so its spectral norm bounds the input's length.
+        matrix = into_latent * _largest_gain(model, mlp.norms, into_latent.shape[-1])
+        spectral_norm = torch.linalg.matrix_norm(matrix, 2)
+        return InputBound(amax=float(matrix.norm(dim=1).max()), gain=spectral_norm.expand(len(matrix)))
+    return InputBound(amax=float(gain.max()), gain=gain)
 
 
-def _norm_gain(model: Model, layer: Layer) -> Tensor:
-    remedy = "Input scales are estimated from it: pass --calibration, or choose a format that needs none."
-    weight = model.require(f"{layer.name}.{model.family.norm}.weight", remedy).flatten()
-    if model.family.norm_gain == "weight":
-        return weight
-    if model.family.norm_gain == "one-plus-weight":
-        return 1 + weight
-    return torch.maximum(weight.abs(), (1 + weight).abs())  # It may be either, so take the larger.
+def _largest_gain(model: Model, norms: Sequence[str], width: int) -> Tensor:
+    """The most that any of these norms gives in each column. One weight may hold the gains of several streams."""
+    gains = []
+    for name in norms:
+        weight = model.require(name, _REMEDY).flatten()
+        if len(weight) % width or not len(weight):
+            raise MoeconvError(f"{name} has {len(weight)} entries, for a width of {width}. {_REMEDY}")
+        gain = weight.abs()
+        if model.family.norm_gain == "one-plus-weight":
+            gain = (1 + weight).abs()
+        elif model.family.norm_gain == "unknown":
+            gain = torch.maximum(gain, (1 + weight).abs())  # It may be either, so take the larger.
+        bias = model.read(f"{name.removesuffix('.weight')}.bias")
+        if bias is not None and bias.shape == gain.shape:
+            # |g n + b| <= hypot(g, b) * hypot(n, 1), and the second factors have a length of sqrt(2 * width).
+            gain = torch.hypot(gain, bias) * math.sqrt(2)
+        gains.append(gain.view(-1, width))
+    return torch.cat(gains).amax(0) * math.sqrt(width)
 
 
 def down_input_bound(experts: ExpertWeights[Tensor], bound: InputBound) -> float:
@@ -57,10 +74,11 @@ def down_input_bound(experts: ExpertWeights[Tensor], bound: InputBound) -> float
 
     An activation is at most |gate * up|, because |silu(g)| <= |g|. For rows a and b and a unit vector x, the most that
     |(a.x)(b.x)| reaches is (|a||b| + |a.b|) / 2. Without a gate, the activation is at most up squared.
+    A clamp may bound it more tightly.
     """
     activation = experts.activation
-    if activation.kind == "clamped-swiglu":
-        return activation.limit * (activation.limit + activation.beta)
+    if not activation.is_below_product:
+        return activation.largest_output
 
     squared_gain = bound.gain.square().to(experts.up.device)
     gates = experts.up if experts.gate is None else experts.gate
@@ -72,7 +90,7 @@ def down_input_bound(experts: ExpertWeights[Tensor], bound: InputBound) -> float
         length_products = (gate.square() @ squared_gain).sqrt() * (up.square() @ squared_gain).sqrt()
         dot_products = (gate * up) @ squared_gain
         peaks.append((length_products + dot_products.abs()).max() / 2)
-    return float(torch.stack(peaks).max())
+    return min(float(torch.stack(peaks).max()), activation.largest_output)
 
 
 def estimated_scale(amax: float, fmt: Format) -> float:

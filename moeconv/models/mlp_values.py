@@ -33,8 +33,8 @@ def load(mlp: StoredMlp, folder: Path, experts: range, device: torch.device) -> 
     for projection in weights:
         if projection not in stacks:
             stack = load_matrices(folder, weights[projection], device, within_stack)
-            stacks[projection] = stacking.transpose(stack) if spec.transposed else stack
-    if spec.stacked and mlp.activation.gated:
+            stacks[projection] = stacking.transpose(stack) if spec.is_transposed(projection) else stack
+    if spec.joins_gate_and_up:
         stacks |= stacking.split(mlp.stacking, stacks["up"])
 
     scales = {name: load_scalars(folder, weights[name], "input_scale", device, within_stack) for name in weights}
@@ -57,9 +57,9 @@ def pieces(mlp: StoredMlp, values: ExpertWeights[Matrices], experts: range, plac
     within_stack = experts if mlp.spec.stacked else None
     for projection in mlp.stacks:
         stack = values.projections[projection]
-        if mlp.spec.stacked and projection == "up":
+        if mlp.spec.joins_gate_and_up and projection == "up":
             stack = stacking.join(mlp.stacking, values.gate, values.up)
-        if mlp.spec.transposed:
+        if mlp.spec.is_transposed(projection):
             stack = stacking.transpose(stack)
         yield from matrix_pieces(mlp.of(projection, experts), stack, placed, within_stack)
 

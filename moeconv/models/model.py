@@ -8,15 +8,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from moeconv.errors import MoeconvError, listing
-from moeconv.models.activation import Activation
 from moeconv.models.dialects.grouping import group_weights
 from moeconv.models.dialects.modelopt import QUANT_FILE, ModelOpt, config_in_file
 from moeconv.models.dialects.registry import QuantizationConfig, read_quantization_config
 from moeconv.models.dialects.stored import StoredWeight
 from moeconv.models.families.config import ModelConfig
+from moeconv.models.families.discovery import find_layers
 from moeconv.models.families.family import STANDARD, Family
+from moeconv.models.families.newer import family_from_transformers
 from moeconv.models.families.registry import family_of
-from moeconv.models.families.structure import Layer, MlpSpec, find_layers
+from moeconv.models.families.structure import Layer, MlpSpec, Shapes
 from moeconv.models.stored_mlp import StoredMlp
 from moeconv.storage.checkpoint import Checkpoint, open_checkpoint
 from moeconv.storage.header import TensorInfo
@@ -32,7 +33,6 @@ class Model:
     checkpoint: Checkpoint
     config: ModelConfig
     family: Family
-    activation: Activation
     quantization: QuantizationConfig | None  # None if the checkpoint is not quantized
     weights: dict[str, StoredWeight]  # by the names that they would have unquantized
     layers: list[Layer]
@@ -56,7 +56,7 @@ class Model:
         return [tensor for name, tensor in self.checkpoint.tensors.items() if name.endswith(".e_score_correction_bias")]
 
     def stored(self, mlp: MlpSpec) -> StoredMlp:
-        return StoredMlp(mlp, self.family, self.activation, self.weights)
+        return StoredMlp(mlp, self.family, self.weights)
 
     def read(self, name: str, device: torch.device | None = None) -> Tensor | None:
         """Read a whole weight as float32, by default to the CPU. Returns None if the model has none of that name."""
@@ -71,6 +71,23 @@ class Model:
         if tensor is None:
             raise MoeconvError(f"{name} is absent. {remedy}")
         return tensor
+
+    def bounding_weights(self, layer: Layer, mlp: MlpSpec) -> list[str]:
+        """The weights of this model from which the input of an MLP is bounded."""
+        modules = [name.removesuffix(".weight") for name in mlp.norms]
+        if mlp.role == "routed":
+            latent = (*self.family.latent[:1], self.family.latent_norm)
+            modules += [self.family.in_block(layer.name, name) for name in latent if name]
+        names = (f"{module}.{part}" for module in modules for part in ("weight", "bias"))
+        return [name for name in names if name in self.weights]
+
+    def require_bounded_input(self, mlp: MlpSpec) -> None:
+        """Raises `MoeconvError` if no norm feeds this MLP, so that its input scale can only be measured."""
+        if not mlp.norms:
+            raise MoeconvError(
+                f"moeconv knows of no norm that bounds the input of {mlp.module}, so it cannot estimate an input "
+                "scale. Pass --calibration, or choose a format that needs none, such as mxfp4 or fp8-block."
+            )
 
     def unknown_settings(self) -> list[str]:
         """The quantization settings that may make the model compute something else than its decoded weights do."""
@@ -91,6 +108,23 @@ class Model:
                 "model. If the setting is only a note, remove it from a copy of the config."
             )
 
+    def family_doubt(self) -> str | None:
+        """What could not be checked because the family has no table. None if it has one."""
+        if self.family is STANDARD:
+            return (
+                f"The model_type {self.config.model_type} is unknown. Its experts have the standard names, so they "
+                "are read as SwiGLU gate, up and down. Not checked: whether they compute that, which norm feeds them, "
+                "its shared experts and towers, which tensors it needs, and whether any engine loads it. If the "
+                "experts compute something else, describe them in a file for --family."
+            )
+        if self.family.is_introspected:
+            return (
+                f"The model_type {self.config.model_type} is unknown to this version of moeconv, so its experts, their "
+                "function and their norm were read from transformers. Not checked: its MTP layers, which tensors a "
+                "layer needs, and whether any engine loads it."
+            )
+        return None
+
     def notices(self) -> list[str]:
         """What the user should know before converting this model."""
         notices = []
@@ -99,12 +133,8 @@ class Model:
                 "The source's rotations are folded into its weights, so its transform_config is not needed. "
                 "The output is rotated too, and cannot be compared with the unrotated model by `verify --source`."
             )
-        if self.family is STANDARD:
-            notices.append(
-                f"The model_type {self.config.model_type} is unknown. Its experts have the standard names, so they "
-                "are read as SwiGLU gate, up and down. If they compute something else, describe them in a file for "
-                "--family."
-            )
+        if doubt := self.family_doubt():
+            notices.append(doubt)
         if self.config.mtp_layers and not any(layer.is_mtp for layer in self.layers):
             notices.append(
                 "config.json declares MTP layers that the source does not hold, so the output lacks them too. "
@@ -118,17 +148,28 @@ def read_model(checkpoint: Checkpoint, family: Family | Path | None = None) -> M
 
     Raises `Malformed` for a broken checkpoint, and `MoeconvError` for one that moeconv cannot read.
     """
-    if not isinstance(family, Family):
-        family = family_of(ModelConfig(checkpoint.config), family)
-    config = ModelConfig(checkpoint.config, family.config_keys)
     quantization = read_quantization_config(checkpoint)
     weights = group_weights(checkpoint.tensors, quantization)
-    layers = find_layers(family, config, {name: weight.shape for name, weight in weights.items()})
-    model = Model(checkpoint, config, family, family.activation_in(config), quantization, weights, layers)
+    shapes = {name: weight.shape for name, weight in weights.items()}
+    if not isinstance(family, Family):
+        family = _family(checkpoint, shapes, family)
+    config = ModelConfig(checkpoint.config, family.config_keys)
+    layers = find_layers(family, config, shapes)
+    model = Model(checkpoint, config, family, quantization, weights, layers)
     for layer in layers:
         for mlp in layer.mlps:
             model.stored(mlp).require_uniform()
     return model
+
+
+def _family(checkpoint: Checkpoint, shapes: Shapes, family_file: Path | None) -> Family:
+    config = ModelConfig(checkpoint.config)
+    family = family_of(config, family_file)
+    # The config is untrusted, so no model is built from it unless the files could hold its layers.
+    has_experts = any("expert" in name or "moe" in name for name in shapes)
+    if family is STANDARD and has_experts and (config.layers or 0) <= len(shapes):
+        return family_from_transformers(checkpoint.config, shapes) or STANDARD
+    return family
 
 
 def open_model(model: str | Path, revision: str | None = None, family: str | Path | None = None) -> Model:

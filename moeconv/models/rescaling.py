@@ -23,8 +23,8 @@ STEPS_PER_OCTAVE = 16
 
 
 def can_rescale(activation: Activation) -> bool:
-    """Return whether a factor passes through the activation. Clamped SwiGLU clamps and shifts up, so it does not."""
-    return activation.kind != "clamped-swiglu"
+    """Return whether a factor passes through the activation. It does not where up is clamped or capped."""
+    return activation.scales_with_up
 
 
 def rescaled(experts: ExpertWeights[Tensor], steps: Tensor) -> ExpertWeights[Tensor]:

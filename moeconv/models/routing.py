@@ -13,12 +13,14 @@ if TYPE_CHECKING:
 class Routing:
     """A family's rule for turning the router's logits into experts and their weights."""
 
-    scores: Literal["softmax", "sigmoid"] = "softmax"
+    # "other" means that only the names are known. No conversion needs more, since the router is never changed.
+    scores: Literal["softmax", "sigmoid", "other"] = "softmax"
     choice_bias: str | None = None  # a tensor that is added to the scores to choose experts, but not to weigh them
     groups: Literal["best", "best-two"] | None = None  # which of its experts' scores rank a group
     renormalize: Literal["config", "always", "never"] = "config"  # "config" follows `norm_topk_prob`
     scaled: bool = False  # whether the weights are multiplied by `routed_scaling_factor`
     weighs_input: bool = False  # whether the weights multiply an expert's input, instead of its output
+    lookup: str | None = None  # a table of experts by token id, which some layers have instead of `choice_bias`
 
 
 @dataclass(frozen=True)

@@ -31,12 +31,18 @@ class StoredMlp:
 
     spec: MlpSpec
     family: Family
-    activation: Activation
     weights: Mapping[str, StoredWeight]  # by name; it may hold the rest of the model too
 
     def of(self, projection: str, experts: range | None = None) -> list[StoredWeight]:
         """The weights that hold this projection, of these experts or of all."""
-        return [self.weights[name] for name in self.spec.weights(projection, experts)]
+        weights = [self.weights[name] for name in self.spec.weights(projection, experts)]
+        if self.spec.stacked and self.stacking.flat:  # the same bytes, seen expert by expert
+            return [replace(weight, shape=self.spec.stack_shape(projection)) for weight in weights]
+        return weights
+
+    @property
+    def activation(self) -> Activation:
+        return self.spec.activation
 
     @property
     def scheme(self) -> StorageScheme | None:
@@ -49,12 +55,12 @@ class StoredMlp:
     @property
     def stacking(self) -> Stacking:
         """How gate and up lie in one tensor, where the experts are stacked."""
-        return self.family.stacked or Stacking()
+        return self.spec.stacking
 
     @property
     def stacks(self) -> list[str]:
-        """The projections that are stored apart. In stacked experts, `up` holds gate too."""
-        return ["up", "down"] if self.spec.stacked else list(self.spec.projections)
+        """The projections that are stored apart. Where gate and up are joined, `up` stands for both."""
+        return self.spec.stored_projections
 
     @property
     def has_input_scales(self) -> bool:

@@ -186,7 +186,7 @@ class Calibrator:
         """
         family = self._model.family
         config = self._model.config
-        is_latent = any(f"{layer.name}.{family.block}.{name}.weight" in self._model.weights for name in family.latent)
+        is_latent = any(family.in_block(layer.name, f"{name}.weight") in self._model.weights for name in family.latent)
         if is_latent or (family.routing.weighs_input and config.top_k > 1):
             return None
         return config.number("residual_multiplier", 1.0)

@@ -107,7 +107,7 @@ def _essential_tensors(model: Model) -> dict[str, list[TensorInfo]]:
         names.update(name for fused in layer.attention for name in fused)
         names.update(name for mlp in layer.mlps if mlp.role == "dense" for name in mlp.all_weights())
         if layer.routed:
-            names.add(f"{layer.name}.{family.block}.{family.router}.weight")
+            names.add(family.in_block(layer.name, f"{family.router}.weight"))
         if family.norm_gain == "weight":  # otherwise zeros may mean a gain of one
             names.update(f"{layer.name}.{norm}.weight" for norm in (family.norm, "input_layernorm"))
     if family.norm_gain == "weight":

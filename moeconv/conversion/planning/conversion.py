@@ -91,7 +91,9 @@ def require_splittable(stored: StoredMlp) -> None:
     block_height, block_width = 1, 1
     if weight.format and weight.format.coding.block:
         block_height, block_width = weight.format.coding.block
-    halves_share_a_block = mlp.intermediate % block_height != 0
+    # Interleaved rows of gate and up share every block that is higher than one row.
+    rows_apart = 1 if mlp.stacking.interleaved else mlp.intermediate
+    halves_share_a_block = mlp.joins_gate_and_up and rows_apart % block_height != 0
     cannot_transpose = mlp.transposed and block_height != block_width
     if halves_share_a_block or cannot_transpose or "input_scale" in weight.parts:
         raise MoeconvError(

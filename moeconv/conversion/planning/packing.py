@@ -43,7 +43,7 @@ def packed_plan(plan: Plan, choice: KernelChoice, max_shard_size: int | str | No
         if not is_converted:
             _require_packable(source)
         canonical = converted.get(mlp.module, source)
-        kernel = choice.fitting(canonical.format, model.activation, canonical.has_biases)[0]
+        kernel = choice.fitting(canonical.format, canonical.activation, canonical.has_biases)[0]
         packed = PackedMlp(canonical, kernel, writes_kept_scalars=is_converted)
         packed_mlps.append(packed)
         works.append(PackWork(layer, source, canonical, packed))

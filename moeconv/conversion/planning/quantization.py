@@ -143,10 +143,13 @@ def _uses_powers_of_two(model: Model, recipe: Recipe, assignments: list[Assignme
 
 def _quantizing_work(model: Model, recipe: Recipe, assignment: Assignment, scheme: StorageScheme) -> Work:
     fused = assignment.fused
-    if fused.spec:
-        return ExpertsWork(fused.layer, model.stored(fused.spec), quantized_mlp(model, fused.spec, scheme))
     can_measure_inputs = recipe.calibrated and not fused.layer.is_mtp
-    if "input_scale" in scheme.suffixes and not can_measure_inputs and not _has_input_scales(model, fused):
+    must_estimate = "input_scale" in scheme.suffixes and not can_measure_inputs and not _has_input_scales(model, fused)
+    if fused.spec:
+        if must_estimate:
+            model.require_bounded_input(fused.spec)
+        return ExpertsWork(fused.layer, model.stored(fused.spec), quantized_mlp(model, fused.spec, scheme))
+    if must_estimate:
         raise MoeconvError(
             f"{recipe.origin}: {assignment.entry}: {scheme.format_name} needs input scales in this dialect, "
             f"which moeconv cannot estimate for {fused.modules[0]}. Pass --calibration, or choose another format."

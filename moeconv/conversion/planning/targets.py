@@ -37,30 +37,18 @@ def decode_rest(model: Model, works: list[Work]) -> list[Work]:
 
 def _released_form(model: Model, layer: Layer, mlp: MlpSpec) -> StoredMlp:
     """BF16, laid out as the family's own releases are. Even stacked ones store their MTP layers per expert."""
-    stacking, block = model.family.stacked, f"{layer.name}.{model.family.block}"
+    stacking = model.family.stacked
     if stacking and (mlp.stacked or not layer.is_mtp):
         has_square_tensor = mlp.hidden in (mlp.intermediate, 2 * mlp.intermediate)
-        mlp = replace(
-            mlp,
-            stacked=(f"{block}.{stacking.gate_up}", f"{block}.{stacking.down}"),
-            transposed=stacking.transposed and (stacking.transposed_if_square or not has_square_tensor),
-        )
+        transposed = stacking.transposed and (stacking.transposed_if_square or not has_square_tensor)
+        mlp = mlp.stacked_as(model.family, layer.name, stacking, transposed)
     return _planned_mlp(model, mlp, None)
 
 
 def _planned_mlp(model: Model, mlp: MlpSpec, scheme: StorageScheme | None) -> StoredMlp:
     weights = {}
     for projection in mlp.projections:
-        shape = _weight_shape(mlp, projection)
+        shape = mlp.stored_shape(projection)
         for name in mlp.weights(projection):
             weights[name] = planned_weight(name, shape, scheme)
-    return StoredMlp(mlp, model.family, model.activation, weights)
-
-
-def _weight_shape(mlp: MlpSpec, projection: str) -> tuple[int, ...]:
-    rows, columns = mlp.shape(projection)
-    if not mlp.stacked:
-        return rows, columns
-    if projection != "down" and "gate" in mlp.projections:
-        rows *= 2
-    return (mlp.count, columns, rows) if mlp.transposed else (mlp.count, rows, columns)
+    return StoredMlp(mlp, model.family, weights)

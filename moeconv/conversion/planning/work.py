@@ -237,7 +237,7 @@ class ExpertsWork(Work):
     def kernel_layers(self, model: Model) -> list[LayerKind]:
         if not self.needs_kernel:
             return []
-        return [LayerKind(self.format, model.activation, model.stored(self.spec).has_biases)]
+        return [LayerKind(self.format, self.spec.activation, model.stored(self.spec).has_biases)]
 
     @property
     def stores_input_scales(self) -> bool:
@@ -269,10 +269,8 @@ class ExpertsWork(Work):
 
     def _shards_for_every_group(self, model: Model) -> set[str]:
         """Return the shards of the biases, and of the weights from which input scales are estimated."""
-        family = model.family
         names = [f"{name}_bias" for name in self.spec.stacked or ()]
-        names.append(f"{self.layer.name}.{family.norm}.weight")
-        names += [f"{self.layer.name}.{family.block}.{name}.weight" for name in family.latent]
+        names += model.bounding_weights(self.layer, self.spec)
         return {part.file for name in names if name in model.weights for part in model.weights[name].parts.values()}
 
 

@@ -1,7 +1,7 @@
 """Recognises a trainer's expert tensors, per expert or stacked, and turns them into `[E, out, in]` stacks."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
@@ -16,9 +16,10 @@ class Slot:
     """What a trainer's tensor holds, as far as its name tells."""
 
     module: str
-    projection: str  # a stacked `up` holds gate too
+    projection: str  # a stacked `up` holds gate too, unless `stacking` has a tensor for gate
     expert: int | None = None  # None if all experts are stacked
     is_bias: bool = False
+    stacking: Stacking = field(default_factory=Stacking)  # of a stacked tensor
 
 
 @dataclass(frozen=True)
@@ -46,15 +47,13 @@ def slots_of(family: Family, layer: Layer, spec: MlpSpec) -> dict[str, Slot]:
     if spec.role != "routed":
         return slots
 
-    # In memory, transformers stacks every family's experts, and often calls the block `mlp`.
-    projection_by_suffix = {"experts.gate_up_proj": "up", "experts.up_proj": "up", "experts.down_proj": "down"}
-    if family.stacked:
-        projection_by_suffix |= {family.stacked.gate_up: "up", family.stacked.down: "down"}
-    for block in (family.block, "mlp"):
-        for suffix, projection in projection_by_suffix.items():
-            name = f"{layer.name}.{block}.{suffix}"
-            slots[name] = Slot(spec.module, projection)
-            slots[f"{name}_bias"] = Slot(spec.module, projection, is_bias=True)
+    # In memory, transformers stacks every family's experts in halves, and often calls the block `mlp`.
+    # Where a family's own names are the same, its own layout holds.
+    for form in (Stacking(gate_up="experts.up_proj"), Stacking(), family.stacked or Stacking()):
+        for projection, suffix in zip(("down", "up", "gate"), reversed(form.names), strict=False):
+            for name in (family.in_block(layer.name, suffix), f"{layer.name}.mlp.{suffix}"):
+                slots[name] = Slot(spec.module, projection, stacking=form)
+                slots[f"{name}_bias"] = Slot(spec.module, projection, is_bias=True, stacking=form)
     return slots
 
 
@@ -77,8 +76,14 @@ class Orienter:
             yield Arrival(name, slot.expert, {slot.projection: tensor[None]})
             return
 
-        is_gated = "gate" in spec.projections
-        if is_gated and slot.projection == "up":
+        if slot.stacking.flat:
+            require_shape(name, tensor, [(spec.count * spec.intermediate, spec.hidden)])
+            stack = tensor.unflatten(0, (spec.count, -1))
+            yield Arrival(name, 0, {slot.projection: stack.mT if slot.projection == "down" else stack})
+            return
+
+        has_halves = _has_halves(slot, spec)
+        if has_halves and slot.projection == "up":
             rows *= 2
         stacked = _StackedTensor(name, slot, tensor)
         if slot.is_bias:
@@ -89,7 +94,7 @@ class Orienter:
         require_shape(name, tensor, [(spec.count, rows, columns), (spec.count, columns, rows)])
         if rows != columns:
             self._is_transposed[slot.module] = tensor.shape[1] != rows
-        elif not is_gated:  # both tensors are square then, so only the family can tell
+        elif not has_halves:  # every tensor is square then, so only the family can tell
             self._is_transposed[slot.module] = self._stacking.transposed
         if slot.module not in self._is_transposed:
             # This is a copy, because the trainer may reuse its buffer.
@@ -106,12 +111,17 @@ class Orienter:
 
     def _split(self, stacked: _StackedTensor, spec: MlpSpec, *, is_transposed: bool) -> Arrival:
         values = stacked.values.mT if is_transposed else stacked.values
-        if stacked.slot.projection == "up" and "gate" in spec.projections:
-            halves = stacking.half_rows(self._stacking, spec.intermediate)
+        if stacked.slot.projection == "up" and _has_halves(stacked.slot, spec):
+            halves = stacking.half_rows(stacked.slot.stacking, spec.intermediate)
             stacks = {projection: values[:, rows] for projection, rows in halves.items()}
         else:
             stacks = {stacked.slot.projection: values}
         return Arrival(stacked.name, first_expert=0, stacks=stacks)
+
+
+def _has_halves(slot: Slot, spec: MlpSpec) -> bool:
+    """Whether the stacks of which this is one hold gate and up in one tensor."""
+    return "gate" in spec.projections and slot.stacking.gate is None
 
 
 def require_shape(name: str, tensor: Tensor, shapes: list[tuple[int, ...]]) -> None:

@@ -14,7 +14,6 @@ from moeconv.conversion.sync.routes import LinearsRoute, MlpRoute
 from moeconv.errors import MoeconvError
 from moeconv.kernels.packing import Packing
 from moeconv.models import stacking
-from moeconv.models.families.family import Stacking
 from moeconv.numerics.tensor import Matrices
 
 
@@ -147,11 +146,12 @@ class ExpertsAssembly:
         if self._packing:
             yield from self._in_module(self._packing.pack_weights(matrix, stacks))
             return
-        projection = "down" if matrix == "fc2" else "up"  # a stacked `up` holds gate too
-        joined = stacking.join(self._canonical.family.stacked or Stacking(), stacks.get("gate"), stacks[projection])
-        if self._spec.transposed:
-            joined = stacking.transpose(joined)
-        yield from self._route.outputs[projection].tensors(joined)
+        if self._spec.joins_gate_and_up and matrix != "fc2":
+            stacks = {"up": stacking.join(self._spec.stacking, stacks["gate"], stacks["up"])}
+        for projection, stack in stacks.items():
+            if self._spec.is_transposed(projection):
+                stack = stacking.transpose(stack)
+            yield from self._route.outputs[projection].tensors(stack)
 
     def _in_module(self, packed: Mapping[str, Tensor]) -> list[NamedTensor]:
         return [(f"{self._spec.module}.{key}", tensor) for key, tensor in packed.items()]

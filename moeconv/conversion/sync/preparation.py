@@ -125,7 +125,7 @@ def _packed_as_asked(model: Model, targets: Targets, options: SyncOptions) -> Ta
     mlps = dict(targets.mlps)
     for _, spec in model.routed:
         canonical = mlps[spec.module].canonical if spec.module in mlps else model.stored(spec)
-        kernel = choice.fitting(canonical.format, model.activation, canonical.has_biases)[0]
+        kernel = choice.fitting(canonical.format, canonical.activation, canonical.has_biases)[0]
         mlps[spec.module] = MlpTarget(canonical, PackedMlp(canonical, kernel).packing)
     return replace(targets, mlps=mlps)
 

@@ -46,5 +46,5 @@ def read_rescalings(served: Model) -> dict[str, LayerRescaling]:
     for _, spec in served.routed:
         steps = record.steps(spec)
         if steps is not None:
-            rescalings[spec.module] = LayerRescaling(steps, served.activation.gated)
+            rescalings[spec.module] = LayerRescaling(steps, spec.activation.gated)
     return rescalings

@@ -12,7 +12,6 @@ from moeconv.kernels.packed_mlp import PackedMlp
 from moeconv.kernels.packing import Packing
 from moeconv.models.dialects.scheme import schemes_of
 from moeconv.models.dialects.stored import StoredWeight
-from moeconv.models.families.family import Stacking
 from moeconv.models.fused_modules import list_fused_modules
 from moeconv.models.model import Model
 from moeconv.models.stored_mlp import StoredMlp
@@ -135,8 +134,7 @@ def _stacking_obstacle(target: MlpTarget) -> str | None:
         height, width = block
         if spec.transposed and height != width:
             return "are transposed, so their blocks run along the outputs"
-        interleaved = (stored.family.stacked or Stacking()).interleaved
-        if height > 1 and "gate" in spec.projections and (interleaved or spec.intermediate % height != 0):
+        if height > 1 and spec.joins_gate_and_up and (spec.stacking.interleaved or spec.intermediate % height != 0):
             return "have blocks that hold rows of both gate and up"
     for weight in target.weights():
         if "global_scale" in weight.parts and math.prod(weight.parts["global_scale"].shape) != spec.count:

@@ -12,6 +12,7 @@ from moeconv.models.model import Model
 from moeconv.models.reference.block import route
 from moeconv.models.reference.loading import load_router
 from moeconv.models.reference.moe import down_inputs, down_outputs
+from moeconv.models.routing import Router, Routing
 from moeconv.numerics.tensor import Matrices, dequantize
 
 
@@ -48,21 +49,28 @@ def make_workload(model: Model, layer: Layer, experts: ExpertWeights[Matrices], 
 
 def _routed_tokens(model: Model, layer: Layer, token_count: int, device: torch.device) -> Batch:
     family = model.family
-    router = load_router(model, layer, device)
+    routed = layer.mlps[0]
+    into_latent = None
+    if family.latent:  # the experts may work on a narrower width than the router
+        into_latent = model.read(family.in_block(layer.name, f"{family.latent[0]}.weight"), device)
+    hidden = routed.hidden if into_latent is None else into_latent.shape[1]
     generator = torch.Generator().manual_seed(0)
-    tokens = torch.randn(token_count, router.weight.shape[1], generator=generator).to(device)
+    tokens = torch.randn(token_count, hidden, generator=generator).to(device)
 
-    gain = model.read(f"{layer.name}.{family.norm}.weight", device)
+    gain = model.read(routed.norms[0], device) if routed.norms else None
     if gain is not None:
         if family.norm_gain == "one-plus-weight":
             gain = gain + 1
-        tokens = tokens * gain
+        tokens = tokens * gain[:hidden]  # of the first stream, if it holds several
+    if family.routing.scores == "other":  # the tokens are then spread evenly
+        weight = torch.randn(routed.count, hidden, generator=generator).to(device) / hidden**0.5
+        router = Router(Routing(), weight, model.config.top_k, renormalize=True)
+    else:
+        router = load_router(model, layer, device)
     ids, weights = route(router, tokens)
 
-    if family.latent:  # the experts may work on a narrower width than the router
-        into_latent = model.read(f"{layer.name}.{family.block}.{family.latent[0]}.weight", device)
-        if into_latent is not None:
-            tokens = tokens @ into_latent.T
+    if into_latent is not None:
+        tokens = tokens @ into_latent.T
     # Some kernels take their routing weights in BF16.
     return Batch(tokens.bfloat16(), ids.int(), weights.bfloat16().float())
 

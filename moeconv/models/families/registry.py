@@ -1,5 +1,7 @@
 """Finds a checkpoint's family among the files of `known/`, or in a file that the user supplies."""
 
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -12,41 +14,58 @@ from moeconv.models.families.family import STANDARD, Family
 from moeconv.paths import typed_path
 
 FAMILY_FILE_VERSION = 1
-_KNOWN = Path(__file__).with_name("known")
+KNOWN = Path(__file__).with_name("known")
 
 Table = dict[str, Any]
 
 
 def family_of(config: ModelConfig, family_file: Path | None = None) -> Family:
     """The family whose name or alias is the config's `model_type`. Without a file, an unknown one is `STANDARD`."""
-    families = _families_in_file(typed_path(family_file)) if family_file else known_families()
-    for model_type in config.model_types:
-        for family in families.values():
-            names = [name.lower() for name in (family.name, *family.aliases)]
-            if model_type.lower() in names:
-                return family
-    if family_file:
+    if family_file is None:
+        name = _matching_name(config, {name: table.get("aliases", []) for name, table in _known_tables().items()})
+        return STANDARD if name is None else _known_family(name)
+    families = _families_in_file(typed_path(family_file))
+    name = _matching_name(config, {name: family.aliases for name, family in families.items()})
+    if name is None:
         wanted = config.model_types[0] if config.model_types else "the model_type"
         raise MoeconvError(f"{family_file} has no table [{wanted}]. Name the table after config.json's model_type.")
-    return STANDARD
+    return families[name]
 
 
-@cache
 def known_families() -> dict[str, Family]:
-    tables = _known_tables()
-    return {name: _build(_resolved(tables, name), f"{_KNOWN / name}.toml: ") for name in tables}
+    return {name: _known_family(name) for name in _known_tables()}
+
+
+def is_built_in(family: Family) -> bool:
+    return family.name in _known_tables()
 
 
 def family_from_record(record: Table, where: str) -> Family:
     """The family that a packed checkpoint recorded. `where` leads each error."""
     if record == version_1.family_record(STANDARD):
         return STANDARD
-    return _build(version_1.upgraded(record, {}, where), where)
+    family = _build(version_1.upgraded(record, {}, where), where)
+    if is_built_in(family):  # a record has no outline
+        return replace(family, outline=_known_family(family.name).outline)
+    return family
+
+
+def _matching_name(config: ModelConfig, aliases: Mapping[str, Sequence[str]]) -> str | None:
+    for model_type in config.model_types:
+        for name, others in aliases.items():
+            if model_type.lower() in map(str.lower, (name, *others)):
+                return name
+    return None
+
+
+@cache
+def _known_family(name: str) -> Family:
+    return _build(_resolved(_known_tables(), name), f"{KNOWN / name}.toml: ")
 
 
 @cache
 def _known_tables() -> dict[str, Table]:
-    return {path.stem: schema.read_toml(path) for path in sorted(_KNOWN.glob("*.toml"))}
+    return {path.stem: schema.read_toml(path) for path in sorted(KNOWN.glob("*.toml"))}
 
 
 def _families_in_file(path: Path) -> dict[str, Family]:

@@ -5,7 +5,7 @@ digest of them. Version 1 called `stacked` "fused", and had a key for each engin
 """
 
 import copy
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -16,6 +16,7 @@ Table = dict[str, Any]
 
 _ENGINES = ("vllm", "sglang", "trtllm")
 _STACKING_KEYS = ("gate_up", "down", "transposed", "transposed_if_square", "interleaved", "biases")
+_NEWER_STACKING_KEYS = ("gate", "flat")
 _ROUTING_KEYS = ("scores", "choice_bias", "groups", "renormalize", "scaled", "weighs_input")
 _KEYS_BEFORE_STACKING = ("name", "aliases", "transformers_type", "block", "router", "gate", "up", "down")
 _KEYS_BEFORE_ROUTING = ("shared", "shared_gate", "latent", "activation")
@@ -47,6 +48,10 @@ def upgraded(table: Table, inherited: Table, where: str) -> Table:
         stacking = {key.lower().replace("-", "_"): value for key, value in table["stacked"].items()}
         rules.setdefault("transformers", {})["only_stacked"] = bool(stacking.pop("needs_fused_names", False))
         table["stacked"] = stacking
+    if isinstance(table.get("activation"), str):
+        table["activation"] = _activation_table(table["activation"])
+    if isinstance(table.get("dense"), str):
+        table["dense"] = [table["dense"]]
 
     own_rules = table.pop("engines", {})
     if not isinstance(own_rules, dict) or not all(isinstance(rule, dict) for rule in own_rules.values()):
@@ -74,6 +79,14 @@ class ResumeKey:
         if table["fused"] is not None:
             texts["fused"] = _call("Fused", {key: repr(value) for key, value in table["fused"].items()})
         return _call("Family", texts)
+
+
+def _activation_table(kind: str) -> Table:
+    """Version 1 gave only the kind, and its one clamped kind had GPT-OSS's constants."""
+    if kind.strip().lower().replace("_", "-") != "clamped-swiglu":
+        return {"kind": kind}
+    keys = {"alpha": "swiglu_alpha", "limit": "swiglu_limit"}
+    return {"kind": kind, "keys": keys, "defaults": {"alpha": 1.702, "beta": 1.0, "limit": 7.0}}
 
 
 def _upgrade_engine_keys(old: _EngineKeys, rules: dict[str, Table]) -> None:
@@ -124,9 +137,18 @@ def _version_1_table(family: Family) -> Table:
         table["fused"] = {key: values["stacked"][key] for key in _STACKING_KEYS}
         table["fused"]["needs_fused_names"] = family.engines.get("transformers", {}).get("only_stacked", False)
         table["fused"]["stays_stacked"] = family.stacked.stays_stacked
+        table["fused"] |= {key: values["stacked"][key] for key in _NEWER_STACKING_KEYS if values["stacked"][key]}
     table |= {key: values[key] for key in _KEYS_BEFORE_ROUTING}
+    if {key: value for key, value in values["activation"].items() if value} == _activation_table(
+        family.activation.kind
+    ):
+        table["activation"] = family.activation.kind
     table["routing"] = {key: values["routing"][key] for key in _ROUTING_KEYS}
+    if family.routing.lookup:
+        table["routing"]["lookup"] = family.routing.lookup
     table |= {key: values[key] for key in _KEYS_AFTER_ROUTING}
+    if len(family.dense) < 2:
+        table["dense"] = family.dense[0] if family.dense else None
 
     refusing = [f"{engine} *" for engine, rule in rules.items() if rule.get("loads") is False]
     return table | {
@@ -152,7 +174,8 @@ def _version_1_patterns(rules: dict[str, Table], key: str) -> tuple[str, ...]:
 def _newer_facts(family: Family) -> Table:
     old_keys = {*_KEYS_BEFORE_STACKING, *_KEYS_BEFORE_ROUTING, *_KEYS_AFTER_ROUTING, "stacked", "routing", "engines"}
     defaults = asdict(Family(family.name))
-    return {key: value for key, value in asdict(family).items() if key not in old_keys and value != defaults[key]}
+    values = asdict(replace(family, outline=None))  # it changes no output
+    return {key: value for key, value in values.items() if key not in old_keys and value != defaults[key]}
 
 
 def _without_nulls(table: Table) -> Table:

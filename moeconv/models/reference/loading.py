@@ -2,6 +2,7 @@
 
 import torch
 
+from moeconv.errors import MoeconvError
 from moeconv.models.families.structure import Layer
 from moeconv.models.model import Model
 from moeconv.models.reference.block import MoeBlock
@@ -12,9 +13,11 @@ from moeconv.storage.tensors import CPU
 
 def load_router(model: Model, layer: Layer, device: torch.device = CPU) -> Router:
     """Combines the family's routing rule with the layer's float32 weights and the config's numbers."""
-    config = model.config
-    rule = model.family.routing
-    block = f"{layer.name}.{model.family.block}"
+    config, family = model.config, model.family
+    rule = family.routing
+    if rule.scores == "other":
+        raise MoeconvError(f"moeconv does not compute the routing of {family.name}.")
+    router = family.in_block(layer.name, family.router)
 
     renormalize = rule.renormalize == "always"
     if rule.renormalize == "config":
@@ -25,10 +28,10 @@ def load_router(model: Model, layer: Layer, device: torch.device = CPU) -> Route
 
     return Router(
         rule=rule,
-        weight=model.require(f"{block}.{model.family.router}.weight", "Download the model again.", device),
+        weight=model.require(f"{router}.weight", "Download the model again.", device),
         top_k=config.top_k,
-        bias=model.read(f"{block}.{model.family.router}.bias", device),
-        choice_bias=model.read(f"{block}.{rule.choice_bias}", device),
+        bias=model.read(f"{router}.bias", device),
+        choice_bias=model.read(family.in_block(layer.name, rule.choice_bias), device) if rule.choice_bias else None,
         renormalize=renormalize,
         groups=groups,
         kept_groups=config.count("topk_group") or 1,
@@ -38,17 +41,17 @@ def load_router(model: Model, layer: Layer, device: torch.device = CPU) -> Route
 
 def load_block(model: Model, layer: Layer) -> MoeBlock:
     """Reads and decodes all of a layer's experts at once, on the CPU, so it suits only small models."""
-    block = f"{layer.name}.{model.family.block}"
+    family = model.family
     experts_by_role = {}
     for mlp in layer.mlps:
         experts_by_role[mlp.role] = model.stored(mlp).load(model.folder, range(mlp.count), CPU).map(dequantize)
 
     # A family may have a latent width in only some of its models.
-    latent = [model.read(f"{block}.{name}.weight") for name in model.family.latent]
+    latent = [model.read(family.in_block(layer.name, f"{name}.weight")) for name in family.latent]
     return MoeBlock(
         router=load_router(model, layer),
         routed=experts_by_role["routed"],
         shared=experts_by_role.get("shared"),
-        shared_gate=model.read(f"{block}.{model.family.shared_gate}.weight"),
+        shared_gate=model.read(family.in_block(layer.name, f"{family.shared_gate}.weight")),
         latent=tuple(weight for weight in latent if weight is not None),
     )

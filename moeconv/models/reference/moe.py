@@ -4,9 +4,9 @@ from operator import itemgetter
 
 import torch
 from torch import Tensor
-from torch.nn.functional import gelu, silu
 
 from moeconv.models.experts import ExpertWeights
+from moeconv.models.reference.activation import activate
 
 
 def down_inputs(experts: ExpertWeights[Tensor], tokens: Tensor) -> Tensor:
@@ -14,19 +14,8 @@ def down_inputs(experts: ExpertWeights[Tensor], tokens: Tensor) -> Tensor:
 
     `tokens` is `[experts, tokens, hidden]`, so each expert has its own. Returns `[experts, tokens, intermediate]`.
     """
-    activation = experts.activation
-    up = _linear(tokens, experts.up, experts.up_bias)
-    if experts.gate is None:
-        return up.relu().square()
-
-    gate = _linear(tokens, experts.gate, experts.gate_bias)
-    if activation.kind == "clamped-swiglu":
-        gate = gate.clamp(max=activation.limit)
-        up = up.clamp(-activation.limit, activation.limit)
-        return gate * torch.sigmoid(activation.alpha * gate) * (up + activation.beta)
-    if activation.kind == "geglu":
-        return gelu(gate, approximate="tanh") * up
-    return silu(gate) * up
+    gate = None if experts.gate is None else _linear(tokens, experts.gate, experts.gate_bias)
+    return activate(experts.activation, gate, _linear(tokens, experts.up, experts.up_bias))
 
 
 def down_outputs(experts: ExpertWeights[Tensor], inputs: Tensor) -> Tensor:

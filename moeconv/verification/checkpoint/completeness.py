@@ -4,9 +4,10 @@ import re
 from collections import defaultdict
 
 from moeconv.models.dialects.stored import KV_CACHE_SCALES
-from moeconv.models.families.family import STANDARD
-from moeconv.models.families.registry import known_families
-from moeconv.models.families.structure import Layer, layer_pattern
+from moeconv.models.families.discovery import layer_pattern
+from moeconv.models.families.family import STANDARD, Outline
+from moeconv.models.families.registry import is_built_in
+from moeconv.models.families.structure import Layer
 from moeconv.models.model import Model
 from moeconv.verification.checkpoint.findings import Findings
 
@@ -31,23 +32,33 @@ Shapes = dict[str, tuple[int, ...]]  # by a tensor's name within its layer
 
 
 def check_completeness(model: Model, findings: Findings) -> None:
-    """A built-in family is held to its whole form. Any other is held only to what every transformer has."""
+    """A family with the usual layers is held to its whole form. Any other is held to what its table says."""
+    family = model.family
     layers = [layer for layer in model.layers if not layer.is_mtp]
     shapes_by_layer = _shapes_by_layer(model, layers)
-    is_built_in = model.family.name in known_families()
-    has_norms = is_built_in or any("norm" in name for shapes in shapes_by_layer.values() for name in shapes)
-    _check_outside_layers(model, is_built_in, has_norms, findings)
+    # A user's table may extend a built-in one, and inherits an outline that need not hold for it.
+    outline = family.outline if family.is_introspected or is_built_in(family) else None
+    has_usual_layers = outline is not None and outline.usual_layers
+    if outline:
+        _check_outline(model, outline, findings)
+    else:
+        has_norms = any("norm" in name for shapes in shapes_by_layer.values() for name in shapes)
+        _check_any_outline(model, has_norms, findings)
 
     for layer in layers:
         shapes = shapes_by_layer[layer.name]
-        if is_built_in:
+        if has_usual_layers:
             _check_parts(model, layer, shapes, findings)
             _check_attention_form(layer, shapes, findings)
         else:
             _check_attention_output(layer, shapes, findings)
-        if model.family is STANDARD:
+            if outline:
+                absent = [name for mlp in layer.mlps for name in mlp.norms if name not in model.weights]
+                findings.add(_MISSING, dict.fromkeys(absent), "It is the norm before an MLP.")
+        if family is STANDARD:
             _check_any_router(layer, shapes, findings)
-    if model.family is not STANDARD:
+    # The layers of other built-in families differ by design, in their sinks, gates and compressors.
+    if has_usual_layers or (outline is None and family is not STANDARD):
         _check_layers_alike(shapes_by_layer, findings)
 
 
@@ -62,22 +73,36 @@ def _shapes_by_layer(model: Model, layers: list[Layer]) -> dict[str, Shapes]:
     return shapes
 
 
-def _check_outside_layers(model: Model, is_built_in: bool, has_norms: bool, findings: Findings) -> None:
+def _names_outside_layers(model: Model) -> list[str]:
     family = model.family
     pattern = layer_pattern(family)
-    names = [
+    return [
         name
         for name in model.weights
         if not (".experts." in name or pattern.match(name) or family.is_in_tower(name) or family.is_in_mtp_module(name))
     ]
+
+
+def _check_outline(model: Model, outline: Outline, findings: Findings) -> None:
+    """Only last names are compared, since a text model may be saved without the prefix of a multimodal one."""
+    present = {name.removesuffix(".weight").rpartition(".")[2] for name in _names_outside_layers(model)}
+    needed = {"The model has no embeddings.": outline.embeddings, "The model has no final norm.": outline.final_norm}
+    if not model.config.get("tie_word_embeddings", outline.ties_head_by_default):
+        needed["The config does not tie the head to the embeddings."] = outline.head
+    for detail, modules in needed.items():
+        last_names = [module.rpartition(".")[2] for module in modules]
+        if last_names and present.isdisjoint(last_names):
+            findings.add(_MISSING, f"{last_names[0]}.weight", detail)
+
+
+def _check_any_outline(model: Model, has_norms: bool, findings: Findings) -> None:
+    names = _names_outside_layers(model)
     if not any("embed" in name for name in names):
         findings.add(_MISSING, "embed_tokens.weight", "The model has no embeddings.")
     if has_norms and not any(re.search(r"norm|\bln_f\b", name) for name in names):
         findings.add(_MISSING, "norm.weight", "The model has no final norm.")
-    is_tied = model.config.get("tie_word_embeddings")
-    # No built-in family ties its head by default. Another family's default is not known.
-    needs_head = is_tied is False or (is_tied is None and is_built_in)
-    if needs_head and not any("lm_head" in name for name in names):
+    # Whether the family ties its head by default is not known.
+    if model.config.get("tie_word_embeddings") is False and not any("lm_head" in name for name in names):
         findings.add(_MISSING, "lm_head.weight", "The config does not tie the head to the embeddings.")
 
 

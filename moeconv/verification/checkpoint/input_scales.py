@@ -37,7 +37,7 @@ class _InputScales:
 def check_input_scales(model: Model, layer: Layer, mlp: MlpSpec, findings: Findings) -> None:
     """Checks the static input scales of one MLP, or of one layer's routed experts. Absent ones are skipped."""
     stored = model.stored(mlp)
-    has_norm = f"{layer.name}.{model.family.norm}.weight" in model.weights
+    has_norm = bool(mlp.norms) and all(name in model.weights for name in mlp.norms)
     by_projection = {}
     for projection in stored.stacks:
         scales = _load_static_scales(model, stored.of(projection))

@@ -97,7 +97,7 @@ class _Prediction:
                 reader is not None and reader.quantizes_head and not self._model.config.get("tie_word_embeddings")
             )
             return self.view.quantizes_linear(module) if is_known else None
-        if module.endswith(f".{family.block}.{family.router}"):
+        if module.endswith(family.in_block("", family.router)):
             return self._rule.quantizes_router and self.view.quantizes_linear(module)
         if last_name == family.shared_gate:
             return False

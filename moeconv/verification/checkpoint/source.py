@@ -161,9 +161,10 @@ class SourceComparison:
         return "tensor-changed"
 
 
-def _mlp_key(layer: Layer, mlp: MlpSpec) -> tuple[bool, int, str]:
+def _mlp_key(layer: Layer, mlp: MlpSpec) -> tuple[bool, int, str, int]:
     """Identifies an MLP without its name, which tools change."""
-    return layer.is_mtp, layer.index, mlp.role
+    with_this_role = [other.module for other in layer.mlps if other.role == mlp.role]
+    return layer.is_mtp, layer.index, mlp.role, with_this_role.index(mlp.module)
 
 
 def _without_prefix(name: str) -> str:

@@ -22,6 +22,8 @@ _SETTINGS = ("tokenizer_config.json", "generation_config.json", *_PROCESSORS)
 
 def check_structure(model: Model, findings: Findings) -> None:
     _check_index(model, findings)
+    if doubt := model.family_doubt():
+        findings.add("family-unknown", CONFIG, doubt)
     for layer, routed in model.routed:
         _check_expert_sizes(model, routed, findings)
         if model.family is not STANDARD:
@@ -63,21 +65,23 @@ def _check_expert_sizes(model: Model, routed: MlpSpec, findings: Findings) -> No
 def _check_block(model: Model, layer: Layer, routed: MlpSpec, findings: Findings) -> None:
     """Check the router, its bias and the shared expert."""
     family, config = model.family, model.config
-    block = f"{layer.name}.{family.block}"
-    router_name = f"{block}.{family.router}.weight"
-    router = model.weights.get(router_name)
+    router_module = family.in_block(layer.name, family.router)
+    router = model.weights.get(f"{router_module}.weight") or model.weights.get(router_module)
     if router is None:
-        findings.add("tensor-missing", router_name, "The layer has experts and no router.")
-    elif router.shape[:1] != (routed.count,):
-        findings.add("tensor-shape", router_name, f"It is {list(router.shape)}, for {routed.count} experts.")
+        findings.add("tensor-missing", f"{router_module}.weight", "The layer has experts and no router.")
+    elif family.router_has_expert_rows and router.shape[:1] != (routed.count,):
+        findings.add("tensor-shape", router.name, f"It is {list(router.shape)}, for {routed.count} experts.")
 
-    bias = family.routing.choice_bias
-    if bias and f"{block}.{bias}" not in model.weights:
-        findings.add("tensor-missing", f"{block}.{bias}", "This family routes with a bias.")
+    routing = family.routing
+    if routing.choice_bias and config.first(config.keys.choice_bias) is not False:
+        names = [family.in_block(layer.name, name) for name in (routing.choice_bias, routing.lookup) if name]
+        if not any(name in model.weights for name in names):
+            findings.add("tensor-missing", names[0], "This family routes with a bias.")
 
     has_shared_expert = any(mlp.role == "shared" for mlp in layer.mlps)
     if family.shared and not has_shared_expert and config.count(*config.keys.shared_experts):
-        findings.add("tensor-missing", f"{block}.{family.shared}", "The config declares a shared expert.")
+        shared = family.in_block(layer.name, family.shared)
+        findings.add("tensor-missing", shared, "The config declares a shared expert.")
 
 
 def _check_mtp_layers(model: Model, findings: Findings) -> None:

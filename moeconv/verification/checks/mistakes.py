@@ -5,7 +5,6 @@ Each function returns the weights that a reader would see after the mistake, or 
 
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
-from typing import get_args
 
 from moeconv.kernels.layout import Layout
 from moeconv.kernels.packing import Packing
@@ -19,6 +18,7 @@ NIBBLES = "the FP4 nibbles of each byte are exchanged"
 RECIPROCAL = "the global scale is the reciprocal of what it should be"
 SWIZZLED = "the block scales are swizzled where they should not be"
 UNSWIZZLED = "the block scales lack their swizzle"
+_KERNEL_ACTIVATIONS: tuple[ActivationKind, ...] = ("swiglu", "clamped-swiglu", "geglu", "relu2")
 
 
 @dataclass(frozen=True)
@@ -99,7 +99,7 @@ def _wrong_values(experts: ExpertWeights[Matrices]) -> Iterator[Misreading]:
 
 def _wrong_activations(experts: ExpertWeights[Matrices]) -> Iterator[Misreading]:
     right = experts.activation
-    for kind in get_args(ActivationKind):
+    for kind in _KERNEL_ACTIVATIONS:
         wrong = replace(right, kind=kind)
         if wrong != right and wrong.gated == right.gated:
             yield Misreading(f"the activation is {kind}, not {right.kind}", replace(experts, activation=wrong))

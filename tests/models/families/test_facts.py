@@ -10,8 +10,7 @@ TABLE = """
 [novel_moe]
 layers = "blocks"
 towers = ["talker"]
-activation = "clamped-swiglu"
-activation_constants = { alpha = 1, beta = 0, limit_key = "clamp" }
+activation = { kind = "clamped-swiglu", keys = { limit = "clamp" }, defaults = { alpha = 1, beta = 0 } }
 config_keys = { experts = ["moe_num_experts"], top_k = ["moe_k"] }
 """
 
@@ -30,6 +29,7 @@ def test_an_odd_family_needs_only_its_table(qwen, tmp_path):
     model = open_model(source, family=tmp_path / "family.toml")
     assert [layer.name for layer in model.layers] == ["model.blocks.0", "model.blocks.1"]
     assert (model.config.experts, model.config.top_k) == (4, 3)
-    assert (model.activation.alpha, model.activation.beta, model.activation.limit) == (1, 0, 10)
+    activation = model.layers[0].routed.activation
+    assert (activation.alpha, activation.beta, activation.limit) == (1, 0, 10)
     moeconv.quantize(source, tmp_path / "out", format="mxfp8", family=tmp_path / "family.toml")
     assert "model.blocks.1.mlp.experts.3.up_proj.weight_scale" in load(tmp_path / "out")
