@@ -52,9 +52,9 @@ class Engine:
             rule = self.scheme_rule(scheme)
             wrong_family = rule.only_families is not None and family.name not in rule.only_families
             wrong_form = scheme.stacked != family.stays_stacked or (family_rule.only_stacked and not scheme.stacked)
-            if wrong_family or wrong_form or family_rule.refuses_scheme(scheme.label) or (mixed and not rule.mixes):
+            if wrong_family or wrong_form or (mixed and not rule.mixes):
                 return Verdict.REFUSES
-            verdicts.append(Verdict.of(rule.loads))
+            verdicts += [Verdict.of(rule.loads), family_rule.verdict(scheme.label)]
         return Verdict.worst(verdicts)
 
     def refusal(self, family: Family, schemes: Collection[StorageScheme]) -> str:

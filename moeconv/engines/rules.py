@@ -56,7 +56,10 @@ class FamilyRule:
     """What one engine does with one family. The globs match "<format> <dialect>"."""
 
     loads: bool | None = None
+    reason: str | None = None  # why `loads` is false, or why it could not be judged
+    through_transformers: bool = False  # the engine has no class of its own, and runs transformers' model
     refuses: tuple[str, ...] = ()  # globs of the schemes that do not load for this family
+    unjudged: tuple[str, ...] = ()  # globs of the schemes of which `loads` says nothing
     loads_stacked: tuple[str, ...] = ()  # globs of the schemes that also load as `experts.gate_up_proj` stacks
     only_stacked: bool = False  # it has no mapping from per-expert names
     quantizes_router: bool = False  # unless the skip list names it
@@ -69,6 +72,13 @@ class FamilyRule:
 
     def refuses_scheme(self, label: str) -> bool:
         return any(fnmatchcase(label, glob) for glob in self.refuses)
+
+    def verdict(self, label: str) -> Verdict:
+        if self.refuses_scheme(label):
+            return Verdict.REFUSES
+        if self.loads and any(fnmatchcase(label, glob) for glob in self.unjudged):
+            return Verdict.UNKNOWN
+        return Verdict.of(self.loads)
 
     def takes_stacked(self, label: str) -> bool:
         return any(fnmatchcase(label, glob) for glob in self.loads_stacked)
