@@ -49,7 +49,14 @@ class Kernel:
     inputs: InputType
     archs: tuple[int, ...]
     layout: Layout
-    activations: tuple[ActivationKind, ...] = ("swiglu", "clamped-swiglu", "relu2", "geglu")
+    activations: tuple[ActivationKind, ...] = (
+        "swiglu",
+        "clamped-swiglu",
+        "relu2",
+        "geglu",
+        "late-clamp-swiglu",
+        "situ",
+    )
     biases: bool = False
     static_inputs: bool = False
     experts_multiple: int = 1
@@ -94,6 +101,8 @@ class Kernel:
         """Say why it cannot compute such experts, or return None. Sizes are no limit, since packing pads them."""
         if activation.kind not in self.activations:
             return f"{self.name} has no {activation.kind} activation"
+        if activation.kind == "situ" and activation.up_limit is None:
+            return f"{self.name} has no situ activation that leaves up unbounded"
         if biases and not self.biases:
             return f"{self.name} takes no biases"
         return None

@@ -6,7 +6,7 @@ import moeconv
 from moeconv import GateError
 from moeconv.kernels.table import DENSE_KERNELS, KERNELS
 from moeconv.verification.checks.kernel import check_kernel
-from tests.support.experts import CLAMPED, GEGLU, RELU2, SWIGLU, make_experts
+from tests.support.experts import CLAMPED, GEGLU, LATE_CLAMP, PLAIN_CLAMP, RELU2, SITU, SWIGLU, make_experts
 from tests.support.faults import plant
 from tests.support.layout_cases import CASES, known_answers
 from tests.support.weights import gaussian, quantized, relative_error
@@ -16,6 +16,9 @@ LAYERS = {
     "gpt-oss": {"hidden": 2880, "intermediate": 2880, "activation": CLAMPED},
     "nemotron": {"hidden": 2688, "intermediate": 1856, "activation": RELU2},
     "geglu": {"hidden": 2048, "intermediate": 768, "activation": GEGLU},
+    "plain-clamp": {"hidden": 2048, "intermediate": 768, "activation": PLAIN_CLAMP},
+    "late-clamp": {"hidden": 2048, "intermediate": 768, "activation": LATE_CLAMP},
+    "situ": {"hidden": 2048, "intermediate": 768, "activation": SITU},
 }
 
 

@@ -16,6 +16,10 @@ SWIGLU = Activation()
 CLAMPED = Activation("clamped-swiglu")
 RELU2 = Activation("relu2")
 GEGLU = Activation("geglu")
+# These limits are low enough for the probes to reach, and none is a kernel's default.
+PLAIN_CLAMP = Activation("clamped-swiglu", alpha=1.0, beta=0.0, limit=2.0)
+LATE_CLAMP = Activation("late-clamp-swiglu", limit=1.5)
+SITU = Activation("situ", limit=2.0, up_limit=3.0)
 
 
 def make_experts(fmt, count=4, hidden=256, intermediate=128, activation=SWIGLU, biases=False, device="cpu"):

@@ -22,7 +22,9 @@ BLOCK_MAJOR = 2  # WeightLayout
 class ActivationType(IntEnum):
     Swiglu = 3
     Relu2 = 6
+    SwigluStep = 7
     GegluTanh = 8
+    Situ = 10
 
 
 def round_up(size, multiple):
@@ -155,6 +157,19 @@ def cutlass_weights(codes, block_scales, input_type):
     return decoded(codes, block_scales)
 
 
+def cutlass_activate(fc1_output, activation_type, expert, arguments):
+    up, gate = fc1_output.chunk(2, -1)
+    if activation_type == ActivationType.SwigluStep:
+        limit = of_expert(arguments.get("swiglu_limit"), expert, 7)
+        return (gate * gate.sigmoid()).clamp(max=limit) * up.clamp(-limit, limit)
+    if activation_type == ActivationType.Situ:
+        gate_scale = of_expert(arguments.get("situ_beta"), expert, 4)
+        up_scale = of_expert(arguments.get("situ_linear_beta"), expert, 25)
+        return (gate / gate_scale).tanh() * gate.sigmoid() * (up / up_scale).tanh() * gate_scale * up_scale
+    clamp = clamp_of(expert, arguments, ("swiglu_alpha", "swiglu_beta", "swiglu_limit"))
+    return activate(fc1_output, activation_type, 1, clamp)
+
+
 def cutlass_fused_moe(tokens, ids, weights, output, quant_scales, activation_type, input_sf=None, **arguments):
     scales = read_quant_scales(quant_scales, tokens, arguments)
     if scales.input_type == "mxfp8":
@@ -168,8 +183,7 @@ def cutlass_fused_moe(tokens, ids, weights, output, quant_scales, activation_typ
     def expert_output(expert):
         fc1_output = tokens.float() @ fc1[expert].T * of_expert(scales.fc1_output, expert, 1)
         fc1_output += of_expert(arguments["fc1_expert_biases"], expert, 0)
-        clamp = clamp_of(expert, arguments, ("swiglu_alpha", "swiglu_beta", "swiglu_limit"))
-        hidden = activate(fc1_output, activation_type, 1, clamp)
+        hidden = cutlass_activate(fc1_output, activation_type, expert, arguments)
         hidden = rounded(hidden, scales.input_type, 1 / of_expert(scales.fc2_inverse_input, expert, 1))
         fc2_output = hidden @ fc2[expert].T * of_expert(scales.fc2_output, expert, 1)
         return fc2_output + of_expert(arguments["fc2_expert_biases"], expert, 0)

@@ -61,6 +61,8 @@ class CutileCaller(FlashInferCaller):
         activations = {
             "swiglu": fused_moe.SwiGLU(),
             "clamped-swiglu": fused_moe.SwiGLU(activation.alpha, activation.beta, activation.limit),
+            "late-clamp-swiglu": fused_moe.SwiGLUStep(activation.limit),
+            "situ": fused_moe.SiTU(activation.limit, activation.up_limit),
             "geglu": fused_moe.GeGLUTanh(),
             "relu2": fused_moe.ReLU2(),
         }

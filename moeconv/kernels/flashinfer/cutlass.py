@@ -16,6 +16,13 @@ if TYPE_CHECKING:
 
     from moeconv.kernels.layer import Batch, PackedLayer
 
+# For each kind of activation, the arguments that take its constants.
+_ACTIVATION_ARGUMENTS = {
+    "clamped-swiglu": {"swiglu_alpha": "alpha", "swiglu_beta": "beta", "swiglu_limit": "limit"},
+    "late-clamp-swiglu": {"swiglu_limit": "limit"},
+    "situ": {"situ_beta": "limit", "situ_linear_beta": "up_limit"},
+}
+
 
 class CutlassCaller(FlashInferCaller):
     """A kernel's `options` are further keyword arguments of the call."""
@@ -55,10 +62,8 @@ class CutlassCaller(FlashInferCaller):
                 weight = weight.view(torch.int64)
             arguments[f"{matrix}_expert_weights"] = weight
             arguments[f"{matrix}_expert_biases"] = layer.tensors.get(f"{matrix}_bias")
-        if activation.kind == "clamped-swiglu":
-            arguments["swiglu_alpha"] = layer.per_expert(activation.alpha)
-            arguments["swiglu_beta"] = layer.per_expert(activation.beta)
-            arguments["swiglu_limit"] = layer.per_expert(activation.limit)
+        for argument, constant in _ACTIVATION_ARGUMENTS.get(activation.kind, {}).items():
+            arguments[argument] = layer.per_expert(getattr(activation, constant))
         return arguments
 
     def run(self, layer: PackedLayer, function: str, batch: Batch) -> Tensor:

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from moeconv.kernels.layer import Batch, PackedLayer
 
 # The values of FlashInfer's `ActivationType`.
-ACTIVATION_TYPES = {"swiglu": 3, "clamped-swiglu": 3, "relu2": 6, "geglu": 8}
+ACTIVATION_TYPES = {"swiglu": 3, "clamped-swiglu": 3, "relu2": 6, "late-clamp-swiglu": 7, "geglu": 8, "situ": 10}
 
 # FlashInfer 0.7, its build tools and Triton raise plain built-in errors, so only the text tells the cause.
 _MISSING_INSTALLATION = (

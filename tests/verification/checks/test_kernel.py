@@ -10,14 +10,18 @@ from moeconv.kernels.table import KERNELS
 from moeconv.verification.checks.kernel import check_kernel
 from moeconv.verification.checks.kernel_check import KernelCheck
 from tests.support.checkpoints import EXPERT, edited
-from tests.support.experts import CLAMPED, GEGLU, RELU2, SWIGLU, make_experts
+from tests.support.experts import CLAMPED, GEGLU, LATE_CLAMP, PLAIN_CLAMP, RELU2, SITU, SWIGLU, make_experts
 from tests.support.faults import plant
 
 pytestmark = pytest.mark.usefixtures("simulated")
 
 BLACKWELL = {"kernel": "trtllm", "arch": "sm100", "device": "cpu"}
 SIMULATED_KERNELS = [kernel for kernel in KERNELS.values() if kernel.provider != "cutile" and kernel.id != "C4"]
-LAYERS = [(SWIGLU, False, 256, 128), (CLAMPED, True, 320, 192), (RELU2, False, 384, 192), (GEGLU, False, 256, 128)]
+LAYERS = [
+    (CLAMPED, True, 320, 192),
+    (RELU2, False, 384, 192),
+    *((activation, False, 256, 128) for activation in (SWIGLU, GEGLU, PLAIN_CLAMP, LATE_CLAMP, SITU)),
+]
 VALID_CASES = [
     pytest.param(kernel, activation, biases, hidden, intermediate, id=f"{kernel.name}-{activation.kind}")
     for kernel in SIMULATED_KERNELS
@@ -51,6 +55,13 @@ def test_a_planted_fault_is_refused_and_named(kernel_id, fault, monkeypatch):
     diagnosis = plant(monkeypatch, fault)
     with pytest.raises(GateError, match=diagnosis):
         check_kernel(kernel, make_experts(kernel.weights), "experts")
+
+
+@pytest.mark.parametrize("activation", [PLAIN_CLAMP, LATE_CLAMP, SITU])
+def test_a_kernel_that_ignores_the_activations_constants(activation, monkeypatch):
+    monkeypatch.setattr("moeconv.kernels.flashinfer.cutlass._ACTIVATION_ARGUMENTS", {})
+    with pytest.raises(GateError):
+        check_kernel(KERNELS["C1"], make_experts(None, activation=activation), "experts")
 
 
 def scaled(function, factor):
