@@ -10,8 +10,8 @@ import moeconv
 from moeconv import MoeconvError
 from tests.support.checkpoints import EXPERT, edited, make_qwen, quantization_config
 from tests.support.commands import run
-from tests.support.corpus import DOWN, STRUCTURE, UP, VALUES, each
-from tests.support.edits import declare, drop, scale
+from tests.support.corpus import DOWN, STRUCTURE, UP, VALUES
+from tests.support.edits import change_all, declare, drop, scale
 
 JOBS = {
     "quantize": lambda source, output: moeconv.quantize(source, output, format="mxfp8", device="cpu"),
@@ -47,7 +47,7 @@ def test_an_unfinished_download(converted, refused, job, tmp_path):
 
 @pytest.mark.parametrize("name", ["mlp.gate", "self_attn.k_proj", "input_layernorm", "model.norm", "lm_head"])
 def test_a_tensor_that_cannot_be_all_zeros(qwen, refused, name, tmp_path):
-    source = edited(qwen, tmp_path / "in", each(f"{name}.weight", torch.zeros_like))
+    source = edited(qwen, tmp_path / "in", change_all(f"{name}.weight", torch.zeros_like))
     refused("quantize", source, f"holds only zeros for .*{name}.weight")
 
 
@@ -55,7 +55,9 @@ def test_a_tensor_that_cannot_be_all_zeros(qwen, refused, name, tmp_path):
     ("name", "warning"), [("o_proj", "only zeros for .*o_proj"), (f"{EXPERT}.up_proj", f"dead experts.*{EXPERT}")]
 )
 def test_zeros_that_may_be_meant_give_a_warning(qwen, name, warning, tmp_path):
-    report = JOBS["quantize"](edited(qwen, tmp_path / "in", each(f"{name}.weight", torch.zeros_like)), tmp_path / "out")
+    report = JOBS["quantize"](
+        edited(qwen, tmp_path / "in", change_all(f"{name}.weight", torch.zeros_like)), tmp_path / "out"
+    )
     assert re.search(warning, " ".join(report.warnings))
 
 
@@ -98,7 +100,7 @@ def test_a_fault_that_decoding_would_hide(converted, refused, job, name, tmp_pat
 
 
 @pytest.mark.parametrize(
-    "change", [each("input_scale", torch.reciprocal), scale("model.layers.0.self_attn.o_proj.input_scale", 0)]
+    "change", [change_all("input_scale", torch.reciprocal), scale("model.layers.0.self_attn.o_proj.input_scale", 0)]
 )
 def test_quantize_does_not_inherit_a_wrong_input_scale(whole_nvfp4, change, tmp_path):
     with pytest.raises(MoeconvError, match=r"input.scale"):

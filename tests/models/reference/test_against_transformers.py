@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import moeconv
-from moeconv.models.families.family import known_families
+from moeconv.models.families.registry import known_families
 from moeconv.models.model import open_model
 from moeconv.models.reference.loading import load_block
 from moeconv.verification.checks.mistakes import exchange_halves
