@@ -87,7 +87,7 @@ def inspect(as_json: bool, **flags: Any) -> None:
         ("Format", ", ".join(inspection.formats) or "unquantized"),
         ("Dialect", inspection.dialect or "none"),
         ("Layers", f"{inspection.layers}, of which {inspection.moe_layers} have experts"),
-        ("Experts", f"{inspection.experts} of {expert_shape}, {inspection.top_k} per token"),
+        ("Experts", f"{inspection.experts} of {expert_shape}, {inspection.top_k or 'an unknown number'} per token"),
         ("Size", f"{show_size(inspection.bytes)} in {inspection.tensors:,} tensors; shards: {inspection.shards}"),
         ("Parameters", f"{inspection.parameters:,} at {inspection.bits_per_weight:.2f} bits per weight"),
     ]

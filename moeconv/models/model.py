@@ -163,11 +163,8 @@ def read_model(checkpoint: Checkpoint, family: Family | Path | None = None) -> M
 
 
 def _family(checkpoint: Checkpoint, shapes: Shapes, family_file: Path | None) -> Family:
-    config = ModelConfig(checkpoint.config)
-    family = family_of(config, family_file)
-    # The config is untrusted, so no model is built from it unless the files could hold its layers.
-    has_experts = any("expert" in name or "moe" in name for name in shapes)
-    if family is STANDARD and has_experts and (config.layers or 0) <= len(shapes):
+    family = family_of(ModelConfig(checkpoint.config), family_file)
+    if family is STANDARD:
         return family_from_transformers(checkpoint.config, shapes) or STANDARD
     return family
 

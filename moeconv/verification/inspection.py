@@ -55,7 +55,7 @@ class Inspection:
         layers: The number of layers, with any MTP layers.
         moe_layers: How many of them have routed experts.
         experts: The number of routed experts in a layer.
-        top_k: How many of them each token uses.
+        top_k: How many of them each token uses, or None if the config does not say.
         hidden_size: The width of a routed expert's input.
         intermediate_size: The width inside a routed expert.
         shards: The number of safetensors files.
@@ -74,7 +74,7 @@ class Inspection:
     layers: int
     moe_layers: int
     experts: int
-    top_k: int
+    top_k: int | None
     hidden_size: int
     intermediate_size: int
     shards: int
@@ -130,7 +130,7 @@ def inspect(model: str | Path, *, revision: str | None = None, family: str | Pat
         layers=len(canonical.layers),
         moe_layers=len(canonical.routed),
         experts=routed.count,
-        top_k=canonical.config.top_k,
+        top_k=canonical.config.declared_top_k,
         hidden_size=routed.hidden,
         intermediate_size=routed.intermediate,
         shards=len(checkpoint.shards),

@@ -6,6 +6,8 @@ import re
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from moeconv.models.families.family import STANDARD, Family
+from moeconv.models.families.registry import is_built_in
 from moeconv.storage.checkpoint import CONFIG, Checkpoint
 from moeconv.storage.output import digest
 from moeconv.version import __version__
@@ -33,6 +35,8 @@ _V1_NOT_COPIED = {
 class Identity:
     checkpoint: Checkpoint
     digests: dict[str, str]  # under the names by which a change is reported
+    # The digest of the recipe in a release that had no table for this family, if that wrote the same bytes.
+    recipe_without_table: str | None = None
 
     @classmethod
     def of(cls, job: Job) -> Identity:
@@ -50,14 +54,23 @@ class Identity:
                 calibration = job.quantization.calibration.identity()
         validation = job.kernel_check.identity if job.kernel_check else None
         headers = [shard.header for shard in plan.shards.shards]
+
+        def recipe_digest(family: Family) -> str:
+            return digest(recipe, rounding, family.resume_key(), *plan.configs.values(), *headers)
+
         digests = {
             "version": __version__,
             "source": digest(checkpoint.files.stamps.identity(checkpoint.shards), checkpoint.config),
-            "recipe": digest(recipe, rounding, plan.model.family.resume_key(), *plan.configs.values(), *headers),
+            "recipe": recipe_digest(plan.model.family),
             "calibration": digest(calibration),
             "device or validation": digest(job.resources.device_type, backend, validation),
         }
-        return cls(checkpoint, digests)
+        # A table changes no name without changing the headers. It changes values only through the function and the
+        # norms, from which input scales and calibration follow.
+        depends_on_table = calibration is not None or any(work.stores_input_scales for work in plan.works)
+        if depends_on_table or not is_built_in(plan.model.family):
+            return cls(checkpoint, digests)
+        return cls(checkpoint, digests, recipe_without_table=recipe_digest(STANDARD))
 
     def fingerprint(self, side_files: list[str]) -> str:
         """Digest all that a finished output depends on, which includes the files that are only copied."""
@@ -68,6 +81,8 @@ class Identity:
         changes = [name for name, value in self.digests.items() if earlier.get(name) != value]
         if "source" in changes and earlier.get("source") == _version_1_source(self.checkpoint):
             changes.remove("source")
+        if "recipe" in changes and self.recipe_without_table and earlier.get("recipe") == self.recipe_without_table:
+            changes.remove("recipe")
         return changes
 
 

@@ -102,8 +102,14 @@ class ModelConfig:
         return self.count(*self.keys.experts, most=MAX_EXPERTS)
 
     @property
+    def declared_top_k(self) -> int | None:
+        """The number of experts that each token uses, or None if no known key gives it."""
+        return self.count(*self.keys.top_k) or None
+
+    @property
     def top_k(self) -> int:
-        return self.count(*self.keys.top_k) or 1
+        """For running the experts, which works with any number. Report `declared_top_k` instead."""
+        return self.declared_top_k or 1
 
     @property
     def layers(self) -> int | None:

@@ -12,6 +12,8 @@ from moeconv.models.families.structure import Layer, MlpSpec, Shapes
 from moeconv.storage.limits import MAX_EXPERTS
 
 _DESCRIBE = "describe the model in a file and pass that with --family"
+# The shards agree with their index by now, so a second download would bring the same tensors.
+_SAVE_AGAIN = "The checkpoint was saved so: save it again from the whole model, or tell its publisher."
 
 
 def layer_pattern(family: Family) -> re.Pattern[str]:
@@ -64,13 +66,22 @@ def _require_experts(family: Family, config: ModelConfig, layers: list[Layer], s
             "expert-names",
             stray,
             f"{listing(stray)}: the family {family.name} has no such expert tensor, and moeconv does not guess. "
-            "Check config.json's model_type and expert count, or describe the model in a file for --family.",
+            + _stray_remedy(config, stray),
         )
     if not recognized:
         message = f"The model has no experts that moeconv can find (its model_type is {config.model_type})."
         if family is STANDARD and (config.experts or any("expert" in name or "moe" in name for name in shapes)):
             raise MoeconvError(f"{message} That type is unknown, so {_DESCRIBE}.")
         raise MoeconvError(f"{message} Only Mixture-of-Experts models can be converted.")
+
+
+def _stray_remedy(config: ModelConfig, stray: list[str]) -> str:
+    numbers = [int(match[1]) for name in stray if (match := re.search(r"\.experts\.(\d{1,9})\.", name))]
+    if config.experts and numbers and max(numbers) >= config.experts:
+        return f"config.json gives {config.experts} experts. Correct that number."
+    if any(name.endswith(".bias") for name in stray):
+        return "It cannot convert experts that each have a bias tensor of their own."
+    return f"Check config.json's model_type. If that is right, {_DESCRIBE}."
 
 
 def _is_left_alone(family: Family, name: str) -> bool:
@@ -85,7 +96,7 @@ def _require_every_layer(family: Family, config: ModelConfig, layers: list[Layer
             "tensor-missing",
             [f"{family.layers}.{index}" for index in absent],
             f"config.json gives {config.layers} layers, but layer {listing(absent)} has no tensors. "
-            f"Download the model again, or correct {config.keys.layers[0]}.",
+            f"Correct {config.keys.layers[0]}, or save the whole model again.",
         )
 
 
@@ -225,7 +236,7 @@ class _LayerReader:
                         "tensor-shape",
                         name,
                         f"{name} has the shape {list(shapes[name])}, but {first} calls for {list(expected)}. "
-                        "Download or save the model again.",
+                        f"{_SAVE_AGAIN}",
                     )
         return mlp
 
@@ -242,7 +253,7 @@ class _LayerReader:
             "tensor-shape",
             names,
             f"{found} are not the stacked weights of {declared_count or 'the same'} experts. "
-            "Check config.json, or download the model again.",
+            "Correct the number of experts in config.json, or save the model again.",
         )
 
     def _sized(self, mlp: MlpSpec, declared_count: int | None) -> list[MlpSpec]:
@@ -270,11 +281,11 @@ class _LayerReader:
         widths = (len(mlp.projections) - 1) * mlp.intermediate, mlp.hidden
         for name, width in zip(_bias_names(mlp), widths, strict=False):
             if self._shapes.get(name) != (mlp.count, width):
-                message = f"{name} is absent, or is not {[mlp.count, width]}. Download the model again."
+                message = f"{name} is absent, or is not {[mlp.count, width]}. {_SAVE_AGAIN}"
                 raise Malformed("tensor-missing", name, message)
 
     def _require_present(self, names: list[str]) -> None:
         absent = [name for name in names if name not in self._shapes]
         if absent:
-            message = f"The expert tensor {listing(absent)} is absent. Download or save the model again."
+            message = f"The expert tensor {listing(absent)} is absent. {_SAVE_AGAIN}"
             raise Malformed("expert-missing", absent, message)
