@@ -4,6 +4,9 @@ import random
 import shutil
 
 WORDS = ["<unk>", "<s>", "</s>", "user", "assistant", ":", "yes", "no", *(f"w{index}" for index in range(56))]
+# The options for a calibration and for an evaluation that take a second or two on a tiny model.
+QUICK_CALIBRATION = {"samples": 4, "sequence_length": 32, "generated_samples": 0, "device": "cpu"}
+QUICK_EVALUATION = {"samples": 4, "sequence_length": 32, "device": "cpu"}
 
 
 def with_tokenizer(source, folder):
@@ -25,3 +28,12 @@ def babble(count, seed=0):
     words = WORDS[6:]
     frequencies = [1 / rank for rank in range(1, len(words) + 1)]
     return " ".join(random.Random(seed).choices(words, frequencies, k=count))
+
+
+def with_text(source, folder):
+    """Copy a model into `folder` with a tokenizer. Returns the copy, a text to calibrate on, and one to measure on."""
+    model = with_tokenizer(source, folder / "model")
+    texts = [folder / "seen.txt", folder / "unseen.txt"]
+    for seed, path in enumerate(texts):
+        path.write_text(babble(5000, seed))
+    return model, *texts
