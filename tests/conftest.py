@@ -11,6 +11,7 @@ import moeconv
 from tests.support.checkpoints import make_qwen
 from tests.support.families import make_family
 from tests.support.hub import WRITER, Hub
+from tests.support.published import FORMS, UNREAD_FORMS
 from tests.support.simulated_kernels import simulated_modules
 from tests.support.text import babble, with_tokenizer
 from tests.support.zoo import FAMILIES, FIRST_TIER, build_zoo_model, save_zoo_model
@@ -56,6 +57,18 @@ def zoo(request, tmp_path_factory):
         if not (root / model_type / "config.json").exists():
             save_zoo_model(build_zoo_model(model_type), model_type, root / model_type)
         return root / model_type
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def published(zoo, tmp_path_factory):
+    """From the name of a published form to its folder and its `Release`. Tests must not change them."""
+
+    @cache
+    def make(name):
+        release = (FORMS | UNREAD_FORMS)[name](zoo)
+        return release.save(tmp_path_factory.mktemp("published") / name), release
 
     return make
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from moeconv.errors import Malformed
+from moeconv.models.families.mistral_params import with_usual_keys
 from moeconv.storage.limits import MAX_EXPERTS, MAX_LAYERS
 
 # The tables that lead to the language model's settings. The family is learned from them, so no family names them.
@@ -52,7 +53,7 @@ class ModelConfig:
 
     def __init__(self, raw: dict[str, Any], keys: ConfigKeys | None = None) -> None:
         self.keys = keys or ConfigKeys()
-        self._levels = config_levels(raw)
+        self._levels = config_levels(with_usual_keys(raw))
 
     def has(self, key: str) -> bool:
         """Whether the key is there, even if it is null."""

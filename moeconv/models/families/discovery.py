@@ -12,8 +12,6 @@ from moeconv.models.families.structure import Layer, MlpSpec, Shapes
 from moeconv.storage.limits import MAX_EXPERTS
 
 _DESCRIBE = "describe the model in a file and pass that with --family"
-# The shards agree with their index by now, so a second download would bring the same tensors.
-_SAVE_AGAIN = "The checkpoint was saved so: save it again from the whole model, or tell its publisher."
 
 
 def layer_pattern(family: Family) -> re.Pattern[str]:
@@ -121,6 +119,13 @@ class _LayerReader:
         body = f"{name}.{family.mtp_body}"
         if self._is_mtp and family.mtp_body and any(weight.startswith(f"{body}.") for weight in shapes):
             self._name = body
+
+    @property
+    def _remedy(self) -> str:
+        """The shards agree with their index by now, so a second download would bring the same tensors."""
+        if self._family.is_from_user:
+            return f"Check that the table [{self._family.name}] of the --family file describes this model."
+        return "The checkpoint was saved so: save it again from the whole model, or tell its publisher."
 
     def layer(self) -> Layer:
         family = self._family
@@ -236,7 +241,7 @@ class _LayerReader:
                         "tensor-shape",
                         name,
                         f"{name} has the shape {list(shapes[name])}, but {first} calls for {list(expected)}. "
-                        f"{_SAVE_AGAIN}",
+                        + self._remedy,
                     )
         return mlp
 
@@ -281,11 +286,11 @@ class _LayerReader:
         widths = (len(mlp.projections) - 1) * mlp.intermediate, mlp.hidden
         for name, width in zip(_bias_names(mlp), widths, strict=False):
             if self._shapes.get(name) != (mlp.count, width):
-                message = f"{name} is absent, or is not {[mlp.count, width]}. {_SAVE_AGAIN}"
+                message = f"{name} is absent, or is not {[mlp.count, width]}. {self._remedy}"
                 raise Malformed("tensor-missing", name, message)
 
     def _require_present(self, names: list[str]) -> None:
         absent = [name for name in names if name not in self._shapes]
         if absent:
-            message = f"The expert tensor {listing(absent)} is absent. {_SAVE_AGAIN}"
+            message = f"The expert tensor {listing(absent)} is absent. {self._remedy}"
             raise Malformed("expert-missing", absent, message)

@@ -78,6 +78,7 @@ class Family:
     aliases: tuple[str, ...] = ()  # other values of `model_type`
     transformers_type: str | None = None  # the `model_type` under which transformers builds it, if that is another
     is_introspected: bool = False  # it has no file, and was read from the installed transformers
+    is_from_user: bool = False  # it was read from a `--family` file
     config_keys: ConfigKeys = field(default_factory=ConfigKeys)
     outline: Outline | None = None
 

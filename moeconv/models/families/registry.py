@@ -37,7 +37,7 @@ def known_families() -> dict[str, Family]:
 
 
 def is_built_in(family: Family) -> bool:
-    return family.name in _known_tables()
+    return not family.is_from_user and family.name in _known_tables()
 
 
 def family_from_record(record: Table, where: str) -> Family:
@@ -84,7 +84,7 @@ def _families_in_file(path: Path) -> dict[str, Family]:
             parent = schema.choose(str(own.pop("extends")), parents, f"{name}.extends:")
             inherited = parents[parent] if parent == name else _without_claims(parents[parent])
         merged = version_1.upgraded(own, inherited, where)
-        families[name] = _build(merged | {"name": name, "aliases": own.get("aliases", [])}, where)
+        families[name] = _build(merged | {"name": name, "aliases": own.get("aliases", []), "is_from_user": True}, where)
     return families
 
 

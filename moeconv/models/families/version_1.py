@@ -174,7 +174,7 @@ def _version_1_patterns(rules: dict[str, Table], key: str) -> tuple[str, ...]:
 def _newer_facts(family: Family) -> Table:
     old_keys = {*_KEYS_BEFORE_STACKING, *_KEYS_BEFORE_ROUTING, *_KEYS_AFTER_ROUTING, "stacked", "routing", "engines"}
     defaults = asdict(Family(family.name))
-    values = asdict(replace(family, outline=None))  # it changes no output
+    values = asdict(replace(family, outline=None, is_from_user=False))  # these change no output
     return {key: value for key, value in values.items() if key not in old_keys and value != defaults[key]}
 
 

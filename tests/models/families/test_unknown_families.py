@@ -3,6 +3,7 @@ import pytest
 import moeconv
 from moeconv import MoeconvError
 from tests.support.checkpoints import edited, load
+from tests.support.edits import configure, drop
 
 
 def renamed(source, folder, **settings):
@@ -57,3 +58,23 @@ def test_a_faulty_family_file(qwen, text, message, tmp_path):
         moeconv.quantize(
             renamed(qwen, tmp_path / "in"), tmp_path / "out", format="mxfp8", family=tmp_path / "family.toml"
         )
+
+
+def test_a_wrong_name_is_blamed_on_the_family_file(qwen, tmp_path):
+    (tmp_path / "family.toml").write_text('[qwen3_moe]\ndown = "w2"')
+    with pytest.raises(MoeconvError, match=r"w2.weight.* is absent. Check that the table \[qwen3_moe\]"):
+        moeconv.inspect(qwen, family=tmp_path / "family.toml")
+
+
+@pytest.mark.parametrize(
+    ("tensors", "config", "remedy"),
+    [
+        (drop("experts.1.down_proj"), None, "save it again from the whole model"),
+        (None, configure(num_experts=3, num_local_experts=3), "gives 3 experts. Correct that number"),
+        (None, configure(hidden_act="mish"), "cannot compute"),
+    ],
+)
+def test_no_remedy_is_offered_that_cannot_help(qwen, tensors, config, remedy, tmp_path):
+    with pytest.raises(MoeconvError, match=remedy) as refusal:
+        moeconv.inspect(edited(qwen, tmp_path / "in", tensors, config))
+    assert "--family" not in str(refusal.value) and "ownload" not in str(refusal.value)
