@@ -1,10 +1,12 @@
 """The groups of modules that an engine fuses, and that must therefore have one format."""
 
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import Literal
 
 from moeconv.models.families.family import Role
 from moeconv.models.families.structure import Layer, MlpSpec
+from moeconv.models.fusions import joined_linears
 from moeconv.models.model import Model
 
 # The key of a recipe that sets a group's format. That of the routed experts is `format`.
@@ -28,12 +30,27 @@ class FusedModules:
 
 
 def list_fused_modules(model: Model) -> list[FusedModules]:
+    partners = _partners(model)
     result = []
     for layer in model.layers:
         for mlp in layer.mlps:
             modules = (mlp.module,) if mlp.role == "routed" else tuple(map(mlp.first_module, mlp.projections))
             result.append(FusedModules(layer, _GROUP_OF_ROLE[mlp.role], modules, mlp.all_weights(), mlp))
-        for weights in layer.attention:
+        for linears in layer.attention:
+            weights = list(dict.fromkeys([*linears, *partners.get(linears[0], ())]))
             modules = tuple(name.removesuffix(".weight") for name in weights)
-            result.append(FusedModules(layer, "attention", modules, list(weights)))
+            result.append(FusedModules(layer, "attention", modules, weights))
     return result
+
+
+def _partners(model: Model) -> dict[str, list[str]]:
+    """By the first weight of a joined matrix, all that any engine joins to it.
+
+    Attention may be joined with gates that its family does not count as attention, and they must then follow its
+    format. Where a quantized source has them apart already, they stay so.
+    """
+    partners: dict[str, list[str]] = defaultdict(list)
+    for joined in joined_linears(model):
+        if joined.are_alike:
+            partners[joined.weights[0].name] += [weight.name for weight in joined.weights]
+    return partners

@@ -15,6 +15,7 @@ from tests.support.edits import (
     configure,
     declare,
     drop,
+    encode,
     exchange,
     rename,
     scale,
@@ -79,6 +80,11 @@ def declare_modelopt_fp8(config):
     config["quantization_config"] = {"quant_method": "modelopt", "quant_algo": "FP8", "ignore": skip_list}
 
 
+def also_quantized(code, fmt, modules, family=None, **others):
+    """A case in which the modules that a regular expression matches are quantized too, and so not skipped."""
+    return Case(code, fmt, encode(modules, fmt), unskip(f"({modules})$"), family, **others)
+
+
 swizzle_scales = change_all("weight_scale", lambda scales: apply_steps(SWIZZLE, scales[None])[0])
 
 # These show in the config and the headers.
@@ -114,6 +120,16 @@ STRUCTURE = {
     "bf16 experts": Case("experts-not-quantized", "fp8-block", unquantize(".experts.")),
     "one bf16 layer": Case("experts-not-quantized", "mxfp8", unquantize("layers.1.mlp.experts")),
     "every up in bf16": Case("fused-unlike", "fp8-block", unquantize("up_proj"), also=("experts-not-quantized",)),
+    "in_proj_z in bf16": also_quantized("fused-unlike", "nvfp4", "in_proj_qkv", "qwen3_5_moe"),
+    "in_proj_z like in_proj_qkv": also_quantized(None, "fp8-block", "in_proj_qkv|in_proj_z", "qwen3_5_moe"),
+    "in_proj_a in bf16": also_quantized("fused-unlike", "fp8", "in_proj_b", "qwen3_5_moe"),
+    "fp8 embeddings": also_quantized("cannot-be-quantized", "fp8-block", "embed_tokens"),
+    "nvfp4 embeddings": also_quantized("cannot-be-quantized", "nvfp4", "embed_tokens"),
+    "an fp8 head": also_quantized("cannot-be-quantized", "fp8-block", "lm_head"),
+    "an nvfp4 head": also_quantized(None, "nvfp4", "lm_head"),
+    "an fp8 convolution": also_quantized("cannot-be-quantized", "fp8", "conv1d", "qwen3_5_moe"),
+    "an fp8 router where no engine quantizes it": also_quantized("wrongly-skipped", "fp8", "mlp.gate", "deepseek_v3"),
+    "an fp8 norm": Case("tensor-incomplete", "fp8", encode("model.norm", "fp8")),
     "one bf16 expert": Case("experts-unlike", "fp8-block", unquantize(EXPERT)),
     "bf16 mtp": Case(
         "mtp-undeclared",
@@ -209,6 +225,14 @@ VALUES = {
         "input-scale-invalid", "nvfp4", change_all(f"{DOWN}.input_scale", torch.ones_like)
     ),
     "a zero input scale": Case("input-scale-invalid", "nvfp4", scale(f"{DOWN}.input_scale", 0)),
+    "down's input scales inverted": Case(
+        "input-scale-invalid", "nvfp4", change_all("down_proj.input_scale", torch.reciprocal)
+    ),
+    "down's input scales far too small": Case(
+        "input-scale-invalid", "nvfp4", change_all("down_proj.input_scale", lambda scale: scale / 10_000)
+    ),
+    "a router of zeros": Case("tensor-dead", "fp8", zero_bytes("layers.1.mlp.gate.weight")),
+    "a norm of negative zeros": Case("tensor-dead", "fp8", scale("model.norm.weight", -0.0)),
     "an expert far too large": Case("weights-implausible", "fp8", scale(f"{DOWN}.weight_scale", 448)),
     "one block far too large": Case("weights-implausible", "mxfp8", set_byte(f"{UP}.weight_scale", 135)),
     "one scale's byte zeroed": Case("scale-invalid", "mxfp4", set_byte(f"{UP}.weight_scale", 0)),
@@ -263,5 +287,6 @@ AGAINST_SOURCE = {
     ),
     "a norm made integers": Case("tensor-changed", "fp8", change_all("model.norm.weight", torch.Tensor.int)),
     "a changed norm": Case("tensor-changed", "fp8", scale("model.norm.weight", 1.01)),
+    "a lost setting": Case("config-changed", "fp8", config=lambda config: config.pop("norm_topk_prob")),
     "a changed setting": Case("config-changed", "fp8", config=configure(norm_topk_prob=False)),
 }

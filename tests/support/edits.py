@@ -4,6 +4,8 @@ import re
 
 import torch
 
+from tests.support import encoders
+
 SKIP_LIST_KEYS = ("ignore", "ignored_layers", "modules_to_not_convert")
 
 
@@ -86,6 +88,26 @@ def unquantize(word):
         for name in tensors:
             if word in name:
                 tensors[name] = torch.full(tensors[name].shape, 0.02).bfloat16()
+
+    return edit
+
+
+def encode(pattern, fmt):
+    """Quantizes the weights whose modules the regular expression matches, each with a scale of its own.
+
+    `fmt` is fp8 or fp8-block in the native dialect, or nvfp4 in ModelOpt's.
+    """
+
+    def edit(tensors):
+        for name in [name for name in tensors if re.search(rf"({pattern})\.weight$", name)]:
+            if fmt == "nvfp4":
+                encoded = encoders.nvfp4(tensors[name])
+                tensors[f"{name}_scale_2"] = encoded.global_scale
+                tensors[name.replace(".weight", ".input_scale")] = torch.tensor(0.002)
+            else:
+                encoded = (encoders.fp8_tensor if fmt == "fp8" else encoders.fp8_blocks)(tensors[name])
+            tensors[name] = encoded.codes
+            tensors[f"{name}_scale_inv" if fmt == "fp8-block" else f"{name}_scale"] = encoded.scales
 
     return edit
 

@@ -7,14 +7,14 @@ from collections.abc import Iterable
 from moeconv.errors import Malformed, listing
 from moeconv.models.model import Model
 from moeconv.storage.header import TensorInfo, span_of
-from moeconv.storage.spans import Span, read_chunks
+from moeconv.storage.spans import read_chunks
+from moeconv.verification.checkpoint.dead_tensors import Need, is_zero, needed_weights
 
 _PAGE = 4096  # files are written in whole pages, so a shorter run of zeros is not a missing part
 _CHANCE_ZEROS = 8  # bytes that may happen to be zero just before a row that is zero on purpose
 _READ_BYTES = 2**20
 _REMEDY = "That is what an unfinished download or copy leaves. Download or copy the shard again."
-# Merged and upcycled models switch a sublayer off by zeroing these.
-_OUTPUT_PROJECTIONS = ("o_proj", "out_proj", "down_proj")
+_DEAD_REMEDY = "If the original has values there, download or copy the shard again. Otherwise the model is broken."
 
 
 class ZeroCheck:
@@ -22,7 +22,8 @@ class ZeroCheck:
 
     def __init__(self, model: Model) -> None:
         self._model = model
-        self._essential = _essential_tensors(model)
+        self._needs = needed_weights(model)
+        self._essential = _essential_tensors(model, self._needs)
         self._checked: set[str] = set()
         self._lock = threading.Lock()
         self.warnings: list[str] = []
@@ -37,13 +38,15 @@ class ZeroCheck:
                     self._checked.add(shard)
 
     def _check_essential_tensors(self, shard: str) -> None:
-        zeroed = [tensor.name for tensor in self._essential[shard] if self._is_zero(span_of(tensor))]
-        fatal = [name for name in zeroed if name.split(".")[-2] not in _OUTPUT_PROJECTIONS]
+        zeroed = [name for name, tensor in self._essential[shard].items() if self._is_zero(tensor)]
+        fatal = [name for name in zeroed if self._needs[name] is Need.ESSENTIAL]
         where = self._model.checkpoint.files.show(shard)
         if fatal:
-            raise Malformed("file-damaged", shard, f"{where} holds only zeros for {listing(fatal)}. {_REMEDY}")
+            message = f"{where} holds only zeros for {listing(fatal)} (tensor-dead). {_DEAD_REMEDY}"
+            raise Malformed("file-damaged", shard, message)
         if zeroed:
-            self.warnings.append(f"{where} holds only zeros for {listing(zeroed)}. Check that this is meant.")
+            advice = "If this is meant, verify the output with --source."
+            self.warnings.append(f"{where} holds only zeros for {listing(zeroed)}. {advice}")
 
     def _check_tail(self, shard: str) -> None:
         checkpoint = self._model.checkpoint
@@ -65,10 +68,11 @@ class ZeroCheck:
             raise Malformed("file-damaged", shard, f"{found} {_REMEDY}")
         self.warnings.append(f"{found} Unless these are padding or dead experts, download or copy the shard again.")
 
-    def _is_zero(self, span: Span) -> bool:
-        if any(self._model.checkpoint.files.read(span.file, span.offset, min(span.length, _PAGE))):
+    def _is_zero(self, tensor: TensorInfo) -> bool:
+        first_page = self._model.checkpoint.files.read(tensor.file, tensor.offset, min(tensor.nbytes, _PAGE))
+        if not first_page or not is_zero(first_page, tensor.dtype):
             return False
-        return not any(bytes(chunk).strip(b"\0") for chunk in read_chunks(self._model.folder, span))
+        return all(is_zero(chunk, tensor.dtype) for chunk in read_chunks(self._model.folder, span_of(tensor)))
 
     def _start_of_trailing_zeros(self, shard: str, size: int) -> int:
         end = size
@@ -97,27 +101,12 @@ def _looks_like_a_cut(covered: list[TensorInfo], start: int) -> bool:
     return (first.offset - start) % row_bytes > _CHANCE_ZEROS
 
 
-def _essential_tensors(model: Model) -> dict[str, list[TensorInfo]]:
-    """Return, by shard, the tensors outside the experts without which the model cannot answer."""
-    family = model.family
-    names = {
-        name for name in model.weights if name.endswith(("embed_tokens.weight", "embeddings.weight", "lm_head.weight"))
-    }
-    for layer in model.layers:
-        names.update(name for fused in layer.attention for name in fused)
-        names.update(name for mlp in layer.mlps if mlp.role == "dense" for name in mlp.all_weights())
-        if layer.routed:
-            names.add(family.in_block(layer.name, f"{family.router}.weight"))
-        if family.norm_gain == "weight":  # otherwise zeros may mean a gain of one
-            names.update(f"{layer.name}.{norm}.weight" for norm in (family.norm, "input_layernorm"))
-    if family.norm_gain == "weight":
-        names.add(f"{model.layers[0].name.rpartition('layers.')[0]}norm.weight")
-    mtp_prefixes = tuple(f"{layer.name}." for layer in model.layers if layer.is_mtp)
-
-    by_shard = defaultdict(list)
-    for name in sorted(names & model.weights.keys()):
-        parts = model.weights[name].parts
-        if not name.startswith(mtp_prefixes):  # an MTP layer that was never trained does not stop the model
+def _essential_tensors(model: Model, needs: dict[str, Need]) -> dict[str, dict[str, TensorInfo]]:
+    """Return, by shard and then by weight, the tensors outside the experts without which the model cannot answer."""
+    by_shard: dict[str, dict[str, TensorInfo]] = defaultdict(dict)
+    for name in sorted(needs):
+        if needs[name] is not Need.UNKNOWN:
+            parts = model.weights[name].parts
             tensor = parts.get("values") or parts["codes"]
-            by_shard[tensor.file].append(tensor)
+            by_shard[tensor.file][name] = tensor
     return by_shard

@@ -9,7 +9,11 @@ from moeconv.models.model import Model
 from moeconv.storage.checkpoint import CONFIG
 from moeconv.verification.checkpoint.compatibility import CompatibilityTable
 from moeconv.verification.checkpoint.findings import Findings
+from moeconv.verification.checkpoint.joined import check_joined_formats
+from moeconv.verification.checkpoint.mixed_configs import check_mixed_config
+from moeconv.verification.checkpoint.never_quantized import check_never_quantized
 from moeconv.verification.checkpoint.schemes import check_schemes
+from moeconv.verification.checkpoint.side_files import check_side_files
 from moeconv.verification.checkpoint.skip_lists import check_skip_lists
 from moeconv.verification.checkpoint.structure import check_structure
 
@@ -26,7 +30,11 @@ def check_headers(
     targets = [engine] if engine else _default_targets(compatibility, accepting, arch)
     try:
         check_structure(model, findings)
+        check_side_files(model, findings)
         check_schemes(model, findings)
+        check_joined_formats(model, findings)
+        check_mixed_config(model, findings)
+        check_never_quantized(model, [ENGINES[name] for name in accepting], findings)
         check_skip_lists(model, [ENGINES[name] for name in accepting], findings)
         for name in dict.fromkeys([*targets, *DEFAULT_TARGETS]):
             _check_engine(ENGINES[name], compatibility, arch, ranks, findings)

@@ -1,5 +1,6 @@
 """Checks stored input scales against each other, and against the inputs that a layer can receive."""
 
+import re
 from dataclasses import dataclass
 
 import torch
@@ -9,17 +10,28 @@ from moeconv.engines.registry import engines_where
 from moeconv.models.dialects.scheme import StorageScheme
 from moeconv.models.dialects.stored import StoredWeight
 from moeconv.models.families.structure import Layer, MlpSpec
-from moeconv.models.input_bounds import InputBound, input_bound
+from moeconv.models.input_bounds import InputBound, down_input_bound, input_bound
 from moeconv.models.matrices import load_scalars
 from moeconv.models.model import Model
+from moeconv.numerics.tensor import dequantize
 from moeconv.storage.tensors import CPU
 from moeconv.verification.checkpoint.findings import Findings
+from moeconv.verification.checkpoint.siblings import MlpSizes
 from moeconv.verification.checks.runs import true_indices
 
 _NOT_POSITIVE = "It is zero, negative or not finite."
 _MOST_ABOVE_THE_BOUND = 256
 _MOST_BELOW_TYPICAL = 10
 _EQUAL_WITHIN = 1e-5
+# Down's bound is a product of two that no input reaches together, and its inputs have long tails.
+_MOST_ABOVE_DOWNS_BOUND = 32
+_MOST_BELOW_DOWNS_TYPICAL = 4
+_GROUP_BYTES = 64 * 2**20
+# Where nothing bounds an input. Real models' largest activations lie between about 0.01 and 30,000.
+_LEAST_RANGE = 1e-3
+_MOST_RANGE = 1e5
+# In a family with the usual layers, the first norm of a layer feeds these.
+_AFTER_FIRST_NORM = re.compile(r"\w+_attn\.([qkv]_proj|q_a_proj|kv_a_proj_with_mqa|in_proj\w*)\.weight")
 
 
 @dataclass(frozen=True)
@@ -33,11 +45,20 @@ class _InputScales:
     def names_where(self, mask: Tensor) -> list[str]:
         return [self.names[index] for index in true_indices(mask)]
 
+    @property
+    def ranges(self) -> Tensor:
+        """The largest activation that each scale can hold."""
+        return self.values * self.scheme.format.coding.largest
+
+    @property
+    def are_calibrated(self) -> bool:
+        """A scale of exactly 1 says nothing of the inputs, and one that is not positive is reported as such."""
+        return bool((_is_positive(self.values) & (self.values != 1)).all())
+
 
 def check_input_scales(model: Model, layer: Layer, mlp: MlpSpec, findings: Findings) -> None:
     """Checks the static input scales of one MLP, or of one layer's routed experts. Absent ones are skipped."""
     stored = model.stored(mlp)
-    has_norm = bool(mlp.norms) and all(name in model.weights for name in mlp.norms)
     by_projection = {}
     for projection in stored.stacks:
         scales = _load_static_scales(model, stored.of(projection))
@@ -55,18 +76,93 @@ def check_input_scales(model: Model, layer: Layer, mlp: MlpSpec, findings: Findi
             scales.names_where(is_one),
             "It is exactly 1, unlike its siblings: a placeholder for an expert that calibration missed.",
         )
-        if projection != "down" and has_norm:
+        if projection != "down" and _has_norm(model, mlp):
             _check_against_bound(scales, input_bound(model, layer, mlp), findings)
 
     if "gate" in by_projection and "up" in by_projection:
         _check_gate_equals_up(by_projection["gate"], by_projection["up"], findings)
 
 
-def check_linear_input_scale(model: Model, weight: StoredWeight, findings: Findings) -> None:
-    """Checks the input scale of a weight outside the MLPs, if it has one. No bound is known for its input."""
-    scale = load_scalars(model.folder, [weight], "input_scale", CPU)
-    if scale is not None and not _is_positive(scale).all():
-        findings.add("input-scale-invalid", weight.parts["input_scale"].name, _NOT_POSITIVE)
+def check_down_input_scales(
+    model: Model, layer: Layer, sizes: MlpSizes, findings: Findings, device: torch.device = CPU
+) -> None:
+    """Checks down's input scales against what the norm, gate and up can produce."""
+    mlp = sizes.mlp
+    scales = _load_static_scales(model, model.stored(mlp).of("down"))
+    if scales is None or not scales.are_calibrated or not _has_norm(model, mlp):
+        return
+    bound = input_bound(model, layer, mlp)
+    # The usual size of gate's output times that of up's, if the input were spread evenly over its columns.
+    gain = float(bound.gain.abs().median())
+    up_rms = float(sizes.rms["up"].median())
+    product = gain**2 * up_rms * float(sizes.rms.get("gate", sizes.rms["up"]).median())
+    if not 0 < product < float("inf"):
+        return
+    largest_output = mlp.activation.largest_output
+    widest = float(scales.ranges.max())
+
+    typical = min(product / 2, largest_output / 4)
+    if _knows_gain(model, mlp) and widest < typical / _MOST_BELOW_DOWNS_TYPICAL:
+        findings.add("input-scale-invalid", scales.names, f"It is far too small for inputs of about {typical:.3g}.")
+
+    # Only a scale that the usual row cannot explain is worth reading the weights again for.
+    most = min(product * mlp.hidden / 2, largest_output)
+    for experts in mlp.groups(_GROUP_BYTES):
+        if widest <= _MOST_ABOVE_DOWNS_BOUND * most:
+            return
+        weights = model.stored(mlp).load(model.folder, experts, device).map(dequantize)
+        most = max(most, down_input_bound(weights, bound))
+    too_large = scales.names_where(scales.ranges > _MOST_ABOVE_DOWNS_BOUND * most)
+    findings.add("input-scale-invalid", too_large, _too_large(most))
+
+
+def check_linear_input_scales(model: Model, findings: Findings) -> None:
+    """Checks the input scales of the weights outside the MLPs."""
+    in_mlps = {name for layer in model.layers for mlp in layer.mlps for name in mlp.all_weights()}
+    for name, weight in model.weights.items():
+        scales = None if name in in_mlps else _load_static_scales(model, [weight])
+        if scales is None:
+            continue
+        findings.add("input-scale-invalid", scales.names_where(~_is_positive(scales.values)), _NOT_POSITIVE)
+        if not scales.are_calibrated or model.family.is_in_tower(name):
+            continue
+        if bound := _bound_of_attention(model, weight):
+            _check_against_bound(scales, bound, findings)
+        if not _LEAST_RANGE < scales.ranges < _MOST_RANGE:
+            detail = f"It is meant for inputs of up to {float(scales.ranges):.3g}, which fits no model."
+            findings.add("input-scale-invalid", scales.names, detail)
+
+
+def count_unbounded_mlps(model: Model) -> int:
+    """How many MLPs have static input scales, and no norm to judge their size by."""
+    mlps = [mlp for layer in model.layers for mlp in layer.mlps if not _has_norm(model, mlp)]
+    formats = [model.stored(mlp).format for mlp in mlps]
+    return sum(fmt is not None and fmt.activations == "static" for fmt in formats)
+
+
+def _has_norm(model: Model, mlp: MlpSpec) -> bool:
+    return bool(mlp.norms) and all(name in model.weights for name in mlp.norms)
+
+
+def _knows_gain(model: Model, mlp: MlpSpec) -> bool:
+    """Whether the bound's gain is the input's real one. Otherwise it may be far larger."""
+    family = model.family
+    is_projected = mlp.role == "routed" and bool(family.latent) and not family.latent_norm
+    return family.norm_gain != "unknown" and len(mlp.norms) == 1 and not is_projected
+
+
+def _bound_of_attention(model: Model, weight: StoredWeight) -> InputBound | None:
+    outline = model.family.outline
+    layer = next((layer for layer in model.layers if weight.name.startswith(f"{layer.name}.")), None)
+    if layer is None or outline is None or not outline.usual_layers:
+        return None
+    norm = model.weights.get(f"{layer.name}.input_layernorm.weight")
+    if norm is None or norm.shape != weight.shape[1:]:
+        return None
+    if not _AFTER_FIRST_NORM.fullmatch(weight.name.removeprefix(f"{layer.name}.")):
+        return None
+    rows, columns = weight.shape
+    return input_bound(model, layer, MlpSpec("dense", weight.module, {}, 1, columns, rows, norms=(norm.name,)))
 
 
 def _load_static_scales(model: Model, weights: list[StoredWeight]) -> _InputScales | None:
@@ -87,18 +183,19 @@ def _load_static_scales(model: Model, weights: list[StoredWeight]) -> _InputScal
 
 
 def _check_against_bound(scales: _InputScales, bound: InputBound, findings: Findings) -> None:
-    """The norm before the block limits gate's and up's input, so a scale far from that limit is wrong."""
-    amax = scales.values * scales.scheme.format.coding.largest
-    findings.add(
-        "input-scale-invalid",
-        scales.names_where(amax > _MOST_ABOVE_THE_BOUND * bound.amax),
-        f"It is far too large for inputs that cannot exceed {bound.amax:.3g}. Is it inverted?",
-    )
+    """A norm limits the input of the linears after it, so a scale far from that limit is wrong."""
+    amax = scales.ranges
+    too_large = scales.names_where(amax > _MOST_ABOVE_THE_BOUND * bound.amax)
+    findings.add("input-scale-invalid", too_large, _too_large(bound.amax))
     # Most kernels use a layer's largest scale for every expert, so only that one can be too small.
     typical = float(bound.gain.abs().median()) / len(bound.gain) ** 0.5
     too_small = (amax < typical / _MOST_BELOW_TYPICAL) & (amax == amax.max())
     detail = f"It is far too small for inputs of about {typical:.3g}."
     findings.add("input-scale-invalid", scales.names_where(too_small), detail)
+
+
+def _too_large(most: float) -> str:
+    return f"It is far too large for inputs that cannot exceed {most:.3g}. Is it inverted?"
 
 
 def _check_gate_equals_up(gate: _InputScales, up: _InputScales, findings: Findings) -> None:

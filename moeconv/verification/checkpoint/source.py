@@ -17,12 +17,11 @@ from moeconv.models.model import Model
 from moeconv.models.rescaling import Rescaling, can_rescale, rescaled
 from moeconv.models.stored_mlp import StoredMlp
 from moeconv.numerics.tensor import Matrices, dequantize
-from moeconv.storage.checkpoint import CONFIG
 from moeconv.storage.header import FLOAT_DTYPES, TensorInfo, rows_of, span_of
 from moeconv.storage.spans import read_chunks
 from moeconv.storage.tensors import read_stack
 from moeconv.verification.checkpoint.findings import Findings
-from moeconv.verification.checkpoint.settings import changed_settings
+from moeconv.verification.checkpoint.roles import heads, token_embeddings
 
 _VALUES_PER_READ = 2**22
 _OPTIONAL_ENDINGS = (*KV_CACHE_SCALES, "inv_freq")
@@ -67,13 +66,13 @@ class SourceComparison:
         self._source_rescaling = Rescaling(source.checkpoint.files)
         self._source_weights = {_without_prefix(name): weight for name, weight in source.weights.items()}
         self._source_mlps = {_mlp_key(layer, mlp): mlp for layer in source.layers for mlp in layer.mlps}
+        # A tool may store the head that the source ties to its embeddings, and it must then equal those.
+        tied_to = token_embeddings(source) if self._source_ties_its_head else []
+        self._untied_heads = {head.name: table for head in heads(model) for table in tied_to}
 
-    def check_names_and_config(self) -> None:
-        """Finds the source's tensors that the checkpoint lacks, and the settings that it changed."""
+    def check_names(self) -> None:
+        """Finds the source's tensors that the checkpoint lacks."""
         self._check_no_tensor_is_lost()
-        for setting in changed_settings(self._model.checkpoint.config, self.source.checkpoint.config):
-            detail = f"It is {setting.value!r:.60}, and the source's is {setting.source_value!r:.60}."
-            self._findings.add("config-changed", f"{CONFIG}: {setting.key}", detail)
         # The headers can only suspect this. `check_unchanged` finds it again if the source's bias is wider.
         self._findings.discard("routing-bias-narrowed")
 
@@ -88,11 +87,11 @@ class SourceComparison:
     def source_weight(self, weight: StoredWeight) -> StoredWeight | None:
         """The source's weight of the same name and shape. If there is none, that is a finding, unless it is usual."""
         source_weight = self._source_weights.get(_without_prefix(weight.name))
+        if source_weight is None:
+            source_weight = self._untied_heads.get(weight.name)
         if source_weight and source_weight.shape == weight.shape:
             return source_weight
-        is_tied_head = weight.name.endswith("lm_head.weight") and self._source_ties_its_head
-        may_be_added = is_tied_head or weight.name.endswith(KV_CACHE_SCALES)
-        if source_weight or not may_be_added:
+        if source_weight or not weight.name.endswith(KV_CACHE_SCALES):
             detail = "The source has no such tensor, or one of another shape."
             self._findings.add("tensor-changed", weight.name, detail)
         return None
@@ -106,7 +105,8 @@ class SourceComparison:
 
     @property
     def _source_ties_its_head(self) -> bool:
-        return bool(self.source.config.get("tie_word_embeddings"))
+        outline = self.source.family.outline
+        return bool(self.source.config.get("tie_word_embeddings", outline and outline.ties_head_by_default))
 
     def _rescaling_steps(self, mlp: MlpSpec) -> Tensor | None:
         """The checkpoint's recorded steps, less those that the source already had."""

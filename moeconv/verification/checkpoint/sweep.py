@@ -20,9 +20,16 @@ from moeconv.numerics.tensor import Matrices, dequantize
 from moeconv.progress import Progress
 from moeconv.storage.header import span_of
 from moeconv.storage.spans import is_finite, read_chunks
+from moeconv.verification.checkpoint.dead_tensors import is_zero, report_zeros
 from moeconv.verification.checkpoint.diagnosis import check_agreement
 from moeconv.verification.checkpoint.findings import Findings
-from moeconv.verification.checkpoint.input_scales import check_input_scales, check_linear_input_scale
+from moeconv.verification.checkpoint.input_scales import (
+    check_down_input_scales,
+    check_input_scales,
+    check_linear_input_scales,
+)
+from moeconv.verification.checkpoint.joined_scales import check_joined_scales
+from moeconv.verification.checkpoint.kv_scales import check_kv_scales
 from moeconv.verification.checkpoint.siblings import MlpSizes, check_expert_sizes
 from moeconv.verification.checkpoint.source import SourceComparison, SourceMlp
 from moeconv.verification.checkpoint.values import NamedMatrices, check_shared_scale, check_values
@@ -76,6 +83,7 @@ class Sweep:
         self._computing = threading.Lock()
         # By module and projection, and then by a group's first expert: each expert's root mean square.
         self._group_rms: dict[tuple[str, str], dict[int, Tensor]] = defaultdict(dict)
+        self._zero_weights: list[str] = []
 
     def run(self, progress: Progress) -> None:
         batches = list(self._batches())
@@ -87,7 +95,14 @@ class Sweep:
             for mlp in layer.mlps:
                 check_input_scales(self._model, layer, mlp, self._findings)
                 sizes.append(self._measured_sizes(mlp))
+                check_down_input_scales(self._model, layer, sizes[-1], self._findings, self._device)
+                if mlp.role == "dense":
+                    self._zero_weights += [mlp.weights(key)[0] for key, rms in sizes[-1].rms.items() if rms == 0]
         check_expert_sizes(sizes, self._model, self._findings)
+        check_linear_input_scales(self._model, self._findings)
+        check_joined_scales(self._model, self._findings)
+        check_kv_scales(self._model, self._findings)
+        report_zeros(self._model, self._zero_weights, self._comparison is not None, self._findings)
 
     def _batches(self) -> Iterator[_Batch]:
         remaining = dict(self._model.weights)
@@ -154,23 +169,28 @@ class Sweep:
 
             matrices = self._load(self._model, weight)
             stacks[weight.name] = NamedMatrices(matrices, [weight.module] * matrices.shape[0])
-            check_linear_input_scale(self._model, weight, self._findings)
             with self._computing:
-                check_values(stacks[weight.name], self._promises_powers_of_two, self._findings)
+                rms = check_values(stacks[weight.name], self._promises_powers_of_two, self._findings)
+                if (rms == 0).all():
+                    self._zero_weights.append(weight.name)
                 if self._comparison and source_weight:
                     sources[weight.name] = dequantize(self._load(self._comparison.source, source_weight))
 
-        if stacks:
+        if sources:
             with self._computing:
-                check_shared_scale(list(stacks.values()), self._findings)
                 check_agreement({name: stacks[name] for name in sources}, sources, self._findings)
 
     def _check_unquantized(self, weight: StoredWeight, source_weight: StoredWeight | None) -> None:
         """Streams the tensor's bytes, because the embeddings can be larger than the budget."""
         tensor = weight.parts["values"]
-        chunks = read_chunks(self._model.folder, span_of(tensor))
-        if not all(is_finite(chunk, tensor.dtype) for chunk in chunks):
-            self._findings.add("not-finite", tensor.name, "It holds a NaN or an infinity.")
+        is_all_zero = tensor.nbytes > 0
+        for chunk in read_chunks(self._model.folder, span_of(tensor)):
+            is_all_zero = is_all_zero and is_zero(chunk, tensor.dtype)
+            if not is_finite(chunk, tensor.dtype):
+                self._findings.add("not-finite", tensor.name, "It holds a NaN or an infinity.")
+                break
+        if is_all_zero:
+            self._zero_weights.append(weight.name)
         if self._comparison and source_weight:
             self._comparison.check_unchanged(tensor, source_weight.parts["values"])
 

@@ -8,11 +8,15 @@ from moeconv.models.model import Model
 from moeconv.progress import Progress
 from moeconv.report import Check
 from moeconv.verification.checkpoint.findings import Findings
+from moeconv.verification.checkpoint.input_scales import count_unbounded_mlps
+from moeconv.verification.checkpoint.settings import compare_settings
+from moeconv.verification.checkpoint.side_files import compare_side_files
 from moeconv.verification.checkpoint.source import SourceComparison
 from moeconv.verification.checkpoint.sweep import Sweep
 from moeconv.verification.checks.kernel_check import KernelCheck
 
 _UNLIKE_THE_SOURCE = ("weights-differ", "halves-exchanged", "nibbles-exchanged")
+_BESIDE_TENSORS = "the settings and the tokenizer"
 
 
 def run_value_checks(
@@ -23,14 +27,18 @@ def run_value_checks(
     comparison = None
     if source is None:
         source_check = Check("source", False, "no --source was given")
-    elif _is_rotated(model) != _is_rotated(source):
-        rotated = "the checkpoint" if _is_rotated(model) else "the source"
-        source_check = Check("source", False, f"the weights cannot be compared: only {rotated} declares a rotation")
     else:
-        source_check = Check("source", True, "every tensor against the source's")
-        source.checkpoint.files.fetch(source.checkpoint.shards)
-        comparison = SourceComparison(model, source, findings)
-        comparison.check_names_and_config()
+        compare_settings(model.checkpoint.config, source.checkpoint.config, findings)
+        compare_side_files(model, source, findings)
+        if _is_rotated(model) != _is_rotated(source):
+            rotated = "the checkpoint" if _is_rotated(model) else "the source"
+            reason = f"the weights cannot be compared, as only {rotated} declares a rotation; {_BESIDE_TENSORS} were"
+            source_check = Check("source", False, reason)
+        else:
+            source_check = Check("source", True, f"every tensor, and {_BESIDE_TENSORS}, against the source's")
+            source.checkpoint.files.fetch(source.checkpoint.shards)
+            comparison = SourceComparison(model, source, findings)
+            comparison.check_names()
 
     kernel_check = KernelCheck("auto", device, KernelChoice(), Progress())
     Sweep(model, findings, device, kernel_check, Budget.of(model, device.type), comparison).run(progress)
@@ -38,12 +46,19 @@ def run_value_checks(
         # The source's weights have the same odd sizes, so no scale is wrong.
         findings.discard("weights-implausible")
 
-    values_check = Check("values", True, f"every value of {len(model.checkpoint.tensors):,} tensors")
+    values_check = Check("values", True, _values_coverage(model))
     kernel_checks = [Check("kernel", ran, detail) for ran, detail in kernel_check.outcomes()]
     if not kernel_checks:
         ran = findings.has("kernel-mismatch")
         kernel_checks = [Check("kernel", ran, "it stopped at the first fault in the values")]
     return [values_check, source_check, *kernel_checks]
+
+
+def _values_coverage(model: Model) -> str:
+    coverage = f"every value of {len(model.checkpoint.tensors):,} tensors"
+    if unbounded := count_unbounded_mlps(model):
+        coverage += f"; no known norm feeds {unbounded:,} MLPs, so the size of their input scales was not judged"
+    return coverage
 
 
 def _is_rotated(model: Model) -> bool:

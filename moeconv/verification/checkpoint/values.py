@@ -47,7 +47,7 @@ def check_values(stack: NamedMatrices, power_of_two: bool, findings: Findings) -
 
 
 def check_shared_scale(fused: Sequence[NamedMatrices], findings: Findings) -> None:
-    """Checks that matrices which the engines fuse, such as gate and up, or q, k and v, have one global scale."""
+    """Checks that the gate and up of each expert, which the engines fuse, have one global scale."""
     first = fused[0].matrices
     if not isinstance(first, QuantizedTensor) or first.global_scale is None:
         return
