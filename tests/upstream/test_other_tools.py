@@ -1,10 +1,12 @@
-"""Checkpoints that llm-compressor and ModelOpt write decode to the values which those tools give, and verify."""
+"""Checkpoints that other tools write decode to the values which those tools give, and raise no false alarm."""
 
 import pytest
 import torch
 
 import moeconv
 from tests.support.checkpoints import EXPERT, load, read_json
+from tests.support.findings import fault_codes
+from tests.upstream.other_tools import OUTPUTS, make
 
 UP = f"{EXPERT}.up_proj"
 
@@ -34,7 +36,6 @@ def test_llm_compressor(qwen, scheme, tmp_path):
 
 
 @pytest.mark.parametrize("preset", ["NVFP4_DEFAULT_CFG", "FP8_DEFAULT_CFG", "MXFP8_DEFAULT_CFG"])
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="its quantizers need a GPU")
 def test_modelopt(family, preset, tmp_path):
     import modelopt.torch.quantization as mtq
     from modelopt.torch.export import export_hf_checkpoint
@@ -43,8 +44,8 @@ def test_modelopt(family, preset, tmp_path):
 
     source = family("qwen3_moe")[0]
     folder = tmp_path / "quantized"
-    model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.bfloat16, experts_implementation="eager").cuda()
-    ids = torch.randint(128, (4, 32), generator=torch.Generator().manual_seed(0)).cuda()
+    model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.bfloat16, experts_implementation="eager")
+    ids = torch.randint(128, (4, 32), generator=torch.Generator().manual_seed(0))
     export_hf_checkpoint(mtq.quantize(model, getattr(mtq, preset), lambda model: model(ids)), export_dir=folder)
     stored = load(folder)
     tensor_class = getattr(qtensor, f"{preset.partition('_')[0]}QTensor")
@@ -54,3 +55,17 @@ def test_modelopt(family, preset, tmp_path):
     weight = tensor_class(torch.Size([128, 256]), torch.float32, stored[f"{UP}.weight"])
     expected = weight.dequantize(torch.float32, **scales)
     assert_decodes_to(folder, expected, source, tmp_path)
+
+
+@pytest.fixture(scope="module")
+def outputs(tmp_path_factory):
+    return tmp_path_factory.mktemp("other-tools")
+
+
+@pytest.mark.parametrize("name", OUTPUTS)
+def test_a_real_output_has_only_its_real_faults(zoo, outputs, name):
+    output = OUTPUTS[name]
+    pytest.importorskip(output.package)
+    source, folder = make(name, zoo(output.model_type), outputs)
+    assert fault_codes(moeconv.verify(folder, device="cpu")) == set(output.faults)
+    assert fault_codes(moeconv.verify(folder, source=source, device="cpu")) == set(output.faults)
