@@ -276,7 +276,7 @@ class TextResult:
         top1_agreement: The share of tokens for which both models predict the same one.
         routing_changed: The share of tokens whose set of experts differs, averaged over the layers. It is None
             if the routing could not be observed.
-        perplexity: The model's perplexity.
+        perplexity: The model's perplexity. It is None for a token classifier, whose predictions are labels.
         source_perplexity: The source's perplexity.
         max_kl: The limit on `kl`.
         passed: Whether `kl` is within the limit.
@@ -290,8 +290,8 @@ class TextResult:
     kl: Estimate
     top1_agreement: Estimate
     routing_changed: Estimate | None
-    perplexity: Estimate
-    source_perplexity: Estimate
+    perplexity: Estimate | None
+    source_perplexity: Estimate | None
     max_kl: float
     passed: bool
     text_digest: str | None = None
@@ -371,8 +371,8 @@ def _text_row(result: TextResult) -> dict[str, str]:
         "Limit": f"{result.max_kl:g}",
         "Top-1 agrees": _percent(result.top1_agreement, result.tokens),
         "Routing changed": _percent(result.routing_changed, result.tokens) if result.routing_changed else "unknown",
-        "Perplexity": result.perplexity.show(".4g"),
-        "Source's": result.source_perplexity.show(".4g"),
+        "Perplexity": result.perplexity.show(".4g") if result.perplexity else "none",
+        "Source's": result.source_perplexity.show(".4g") if result.source_perplexity else "none",
         "Verdict": "too few tokens" if is_inconclusive(result) else _verdict(result.passed),
     }
 

@@ -13,6 +13,7 @@ from moeconv.evaluation.serving import ServedModel
 from moeconv.evaluation.text_identity import merge_text_results, with_distinct_names
 from moeconv.kernels.choice import KernelChoice
 from moeconv.models.model import Model, open_model
+from moeconv.models.runner.runner import DIFFUSION_NOTICE, runnable_kind
 from moeconv.models.runner.texts import load_tokenizer
 from moeconv.numerics.devices import choose_device, explained
 from moeconv.paths import typed_path
@@ -113,6 +114,7 @@ def evaluate(
             raise MoeconvError(
                 f"{source} has other layers or sizes than {model}. Give the model that it was made from."
             )
+    _require_runnable(text_options, task_options, quantized, original, progress)
     tokenizer = load_tokenizer((original or quantized).model, trust_remote_code)
 
     # This comes first, so that an unknown task is refused before the texts run.
@@ -134,6 +136,28 @@ def _require_a_comparison(text_options: TextOptions, task_options: TaskOptions, 
         raise MoeconvError("--text compares with the source. Pass --source.")
     if task_options.needs_source and not has_source:
         raise MoeconvError("A task needs something to compare with. Pass --source, or --reference TASK=SCORE.")
+
+
+def _require_runnable(
+    texts: TextOptions, tasks: TaskOptions, quantized: ServedModel, source: ServedModel | None, progress: Progress
+) -> None:
+    """Refuse, before any weight is fetched, a model that would have to run here and cannot."""
+    answers_tasks = [(quantized, bool(tasks.specs) and not tasks.server), (source, tasks.needs_source)]
+    kinds = set()
+    for served, answers in answers_tasks:
+        if served is None or not (answers or texts.texts):
+            continue
+        kind = runnable_kind(served.model)
+        kinds.add(kind)
+        if answers and kind == "classifier":
+            raise MoeconvError("This model labels tokens, so it cannot answer a task. Use --text.")
+        if answers and kind == "diffusion":
+            raise MoeconvError(
+                "This model writes by diffusion, which moeconv does not run. Use --text, or put the tasks to an "
+                "engine with --server URL --reference TASK=SCORE."
+            )
+    if "diffusion" in kinds:
+        progress.notice(DIFFUSION_NOTICE)
 
 
 def _parse_kernel(kernel: str | None) -> KernelChoice | None:

@@ -51,7 +51,11 @@ def measure_text(text: SampledText, source: Predictor, quantized: Predictor, max
     actual = quantized.predict(text.rows)
     expected = source.predict(text.rows)
     comparison = compare_log_probabilities(
-        expected.log_probabilities, actual.log_probabilities, text.rows, expected.vocabulary_size
+        expected.log_probabilities,
+        actual.log_probabilities,
+        text.rows,
+        expected.vocabulary_size,
+        expected.predicts_tokens,
     )
     kl = estimate_mean(comparison.kl.nan_to_num(nan=_KL_OF_A_NAN, posinf=_KL_OF_A_NAN))
     return TextResult(
@@ -61,8 +65,8 @@ def measure_text(text: SampledText, source: Predictor, quantized: Predictor, max
         kl=kl,
         top1_agreement=estimate_share(comparison.same_top),
         routing_changed=_routing_changed(expected, actual),
-        perplexity=estimate_perplexity(comparison.loss),
-        source_perplexity=estimate_perplexity(comparison.source_loss),
+        perplexity=None if comparison.loss is None else estimate_perplexity(comparison.loss),
+        source_perplexity=None if comparison.source_loss is None else estimate_perplexity(comparison.source_loss),
         max_kl=max_kl,
         passed=kl.value <= max_kl,
         text_digest=text.identity.digest,

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from moeconv.models.runner.divergence import LogProbabilities, log_probabilities_from
-from moeconv.models.runner.runner import Routed, Runner
+from moeconv.models.runner.routed import Routed
+from moeconv.models.runner.runner import Runner
 from moeconv.progress import Progress
 
 
@@ -19,6 +20,7 @@ class Predictions:
     vocabulary_size: int
     # Each token's experts in ascending order, `[layers, rows, length, k]` on the CPU. None if they are not known.
     routing: Tensor | None = None
+    predicts_tokens: bool = True  # False for a token classifier, whose vocabulary is its labels
 
 
 class Predictor(Protocol):
@@ -48,8 +50,9 @@ class RunnerPredictor:
         compute_experts = self.runner.experts
 
         def record_and_compute(routed: Routed) -> Tensor:
-            routing.append(routed.ids.view(*rows.shape, -1).sort().values.int().cpu())
-            self.progress.advance(bytes_per_layer)
+            routing.append(routed.chosen.reshape(*rows.shape, -1).sort().values.int().cpu())
+            if len(routing) <= len(running_layers):  # a model may run a layer several times
+                self.progress.advance(bytes_per_layer)
             return compute_experts(routed)
 
         self.runner.experts = record_and_compute
@@ -61,4 +64,5 @@ class RunnerPredictor:
             log_probabilities=log_probabilities_from(self.runner, hidden),
             vocabulary_size=self.runner.vocabulary_size,
             routing=torch.stack(routing),
+            predicts_tokens=self.runner.kind != "classifier",
         )

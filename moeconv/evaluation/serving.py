@@ -20,7 +20,8 @@ from moeconv.models.families.structure import MlpSpec
 from moeconv.models.matrices import load_scalars
 from moeconv.models.model import Model
 from moeconv.models.runner.experts import StreamedExperts
-from moeconv.models.runner.runner import Routed, Runner
+from moeconv.models.runner.routed import Routed
+from moeconv.models.runner.runner import Runner
 from moeconv.numerics.activations import round_activations
 from moeconv.progress import Progress
 

@@ -4,6 +4,7 @@ When experts are fitted, the batch holds the text twice. The first half goes thr
 second half through the layers as they have been quantized so far.
 """
 
+from collections import Counter
 from collections.abc import Callable
 
 import torch
@@ -16,13 +17,15 @@ from moeconv.conversion.calibration.roundings import CalibratedRounding
 from moeconv.conversion.calibration.samples import Calibration
 from moeconv.conversion.execution.executor import Executor, Results
 from moeconv.conversion.execution.layer_feed import LayerFeed
-from moeconv.conversion.execution.layer_journal import LayerRecord
+from moeconv.conversion.execution.layer_journal import LayerRecord, SavedOutput
 from moeconv.conversion.planning.work import ExpertsWork
 from moeconv.errors import Malformed
 from moeconv.models.families.structure import Layer, MlpSpec
 from moeconv.models.rescaling import Rescaling, encode_steps
 from moeconv.models.runner.experts import StreamedExperts
-from moeconv.models.runner.runner import Routed, Runner
+from moeconv.models.runner.rehearsal import Rehearsal
+from moeconv.models.runner.routed import Routed
+from moeconv.models.runner.runner import LayerOutput, Runner, hidden_states_of
 from moeconv.report import Coverage
 from moeconv.storage.output import json_bytes
 from moeconv.storage.side_files import RESCALING
@@ -42,7 +45,11 @@ class Calibrator:
         self._feed = LayerFeed(executor, self._fitted_works)
         self._layers = {layer.index: layer for layer in self._model.layers if not layer.is_mtp}
         self._unquantized_experts = StreamedExperts(self._model, self._device, self._see_experts_input)
-        self._resumed_hidden_states: Tensor | None = None
+        self._rehearsal = Rehearsal(self._model)
+        # A model may run a layer several times. Each visit is measured, and the last one fits and finishes the layer.
+        self._visits_left = Counter(self._rehearsal.visits)
+        self._open_records: dict[int, LayerRecord] = {}
+        self._resumed_output: SavedOutput | None = None
         # Both belong to the layer that is running.
         self._record = LayerRecord()
         self._observers: list[Observer] = []
@@ -54,11 +61,11 @@ class Calibrator:
             token_ids = torch.cat([token_ids, self._feed.generated_samples(self._generate_samples)])
         if self._fitted_works:
             token_ids = torch.cat([token_ids, token_ids])
-        self._resumed_hidden_states = self._feed.resume()
+        self._resumed_output = self._feed.resume(self._rehearsal.can_resume_after)
 
         runner = Runner(self._model, self._device, self._run_experts, self._see_linear_input)
         runner.wrap_layer = self._run_layer
-        with self._feed.running([self._layers[index] for index in range(len(runner.module.layers))]):
+        with self._feed.running([self._layers[index] for index in self._rehearsal.visits]):
             runner.hidden_states(token_ids)
         return self._feed.results()
 
@@ -99,27 +106,22 @@ class Calibrator:
             progress=self._progress,
         )
 
-    def _run_layer(self, index: int, hidden_states: Tensor, forward: Callable[[], Tensor]) -> Tensor:
-        if index < len(self._feed.records):
-            return self._skip_finished_layer(hidden_states)
+    def _run_layer(self, index: int, hidden_states: Tensor, forward: Callable[[], LayerOutput]) -> LayerOutput:
+        if self._resumed_output is not None and index < len(self._feed.records):
+            return self._resumed_output.like(hidden_states)  # only that of the last finished layer is used
+        self._resumed_output = None
         layer = self._layers[index]
-        self._record = LayerRecord()
+        self._visits_left[index] -= 1
+        self._record = self._open_records.setdefault(index, LayerRecord())
         self._observers = [observer_class(self._record) for observer_class in OBSERVERS]
         with self._feed.reading(layer):
             output = forward()
-            if not output.isfinite().all():
+            if not hidden_states_of(output).isfinite().all():
                 self._raise_for_overflow(layer)
         self._observers = []
-        self._feed.finish_layer(layer, self._record, output)
+        if not self._visits_left[index]:
+            self._feed.finish_layer(layer, self._open_records.pop(index), SavedOutput.of(output))
         return output
-
-    def _skip_finished_layer(self, hidden_states: Tensor) -> Tensor:
-        """The first finished layer gives the saved output of the last one, and the others pass that on."""
-        saved = self._resumed_hidden_states
-        if saved is None:
-            return hidden_states
-        self._resumed_hidden_states = None
-        return saved.to(hidden_states.device).view_as(hidden_states)
 
     def _raise_for_overflow(self, layer: Layer) -> None:
         """Name the weight that is not finite, if there is one, and otherwise the layer."""
@@ -148,12 +150,13 @@ class Calibrator:
         # Where the batch holds the text twice, the half that goes through the quantized model counts.
         first_counted = len(routed.ids) // 2 if self._fitted_works else 0
         for observer in self._observers:
-            observer.see_routing(mlp, routed.ids[first_counted:])
+            observer.see_routing(mlp, routed.chosen[first_counted:])
 
         work = self._fitted_works.get(mlp.module)
         method = self._calibration.method
+        is_last_visit = not self._visits_left[routed.layer.index]
         # Inputs that are not finite cannot be fitted. They spoil the layer's output, which is then explained.
-        if work is None or method is None or not routed.tokens.isfinite().all():
+        if work is None or method is None or not is_last_visit or not routed.tokens.isfinite().all():
             return self._unquantized_experts(routed)
         return self._fit_experts(work, method, routed)
 
@@ -166,10 +169,11 @@ class Calibrator:
             mlp=work.spec,
             fmt=work.format,
             method=method,
+            may_rescale=self._rehearsal.visits.count(routed.layer.index) == 1,
         )
         expert_ranges = work.spec.groups(_GROUP_BYTES[self._device.type])
         source_groups = [self._feed.load_group(work, expert_range) for expert_range in expert_ranges]
-        groups = fit.fit(source_groups, self._residual_gain(routed.layer))
+        groups = fit.fit(source_groups, self._rehearsal.residual_gains.get(routed.layer.index))
 
         self._see_experts_input(work.spec, is_down=False, values=routed.tokens)
         self._see_experts_input(work.spec, is_down=True, values=torch.tensor(fit.down_input_amax))
@@ -178,15 +182,3 @@ class Calibrator:
         if steps:
             self._record.rescaling[work.module] = encode_steps(torch.cat(steps))
         return torch.cat([fit.original_output, fit.quantized_output])
-
-    def _residual_gain(self, layer: Layer) -> float | None:
-        """Return what the experts' output is multiplied by as it is added to the hidden states.
-
-        There is no such factor where a token's output is first projected, or is spread over several rows.
-        """
-        family = self._model.family
-        config = self._model.config
-        is_latent = any(family.in_block(layer.name, f"{name}.weight") in self._model.weights for name in family.latent)
-        if is_latent or (family.routing.weighs_input and config.top_k > 1):
-            return None
-        return config.number("residual_multiplier", 1.0)

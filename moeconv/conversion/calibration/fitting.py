@@ -17,7 +17,7 @@ from moeconv.models.experts import ExpertWeights
 from moeconv.models.families.structure import MlpSpec
 from moeconv.models.rescaling import STEPS_PER_OCTAVE, can_rescale
 from moeconv.models.runner.experts import activations, assignments, project_down, single
-from moeconv.models.runner.runner import Routed
+from moeconv.models.runner.routed import Routed
 from moeconv.numerics.formats import Format
 from moeconv.numerics.recode import choose_matrices
 from moeconv.numerics.tensor import Matrices, QuantizedTensor, dequantize
@@ -37,16 +37,25 @@ class LayerFit:
     """The fit of one layer. After `fit`, the public attributes hold what the layer's experts computed.
 
     `original` and `quantized` are what the experts are asked in the unquantized model and in the quantized one.
+    `may_rescale` is false where down's inputs were already measured, which rescaling would change.
     """
 
     def __init__(
-        self, *, original: Routed, quantized: Routed, mlp: MlpSpec, fmt: Format, method: CalibratedRounding
+        self,
+        *,
+        original: Routed,
+        quantized: Routed,
+        mlp: MlpSpec,
+        fmt: Format,
+        method: CalibratedRounding,
+        may_rescale: bool,
     ) -> None:
         self._original = original
         self._quantized = quantized
         self._mlp = mlp
         self._format = fmt
         self._method = method
+        self._may_rescale = may_rescale
         self._original_assignments = assignments(original.ids, original.weights, mlp.count)
         self._assignments = assignments(quantized.ids, quantized.weights, mlp.count)
         self._importance = hessians.token_importance(original.residual)
@@ -86,7 +95,8 @@ class LayerFit:
 
     def _run_original(self, group: SourceGroup) -> SourceGroup:
         """Add the unquantized experts' output to `original_output`, and return the group with its rescaling."""
-        rescales = self._method.needs_rescaling and can_rescale(group.weights.activation)
+        keeps_function = can_rescale(group.weights.activation) and group.weights.up_bias is None
+        rescales = self._method.needs_rescaling and self._may_rescale and keeps_function
         steps = []
         for position, expert_id in enumerate(group.expert_range):
             expert = single(group.weights, position)

@@ -26,7 +26,7 @@ class Observer:
         """See inputs of the routed experts' `up` or `down`. Of fitted experts, `down` shows only its largest."""
 
     def see_routing(self, mlp: MlpSpec, expert_ids: Tensor) -> None:
-        """See the experts `[tokens, top_k]` that the router chose."""
+        """See the experts `[tokens, top_k]` that the router chose. Where it chose none, the id is -1."""
 
 
 class InputMaxima(Observer):
@@ -45,7 +45,8 @@ class ExpertCoverage(Observer):
     """Counts the tokens that each expert gets."""
 
     def see_routing(self, mlp: MlpSpec, expert_ids: Tensor) -> None:
-        self.record.tokens_per_expert[mlp.module] = torch.bincount(expert_ids.flatten(), minlength=mlp.count).tolist()
+        counts = torch.bincount(expert_ids[expert_ids >= 0], minlength=mlp.count)
+        self.record.tokens_per_expert[mlp.module] = counts.tolist()
 
 
 OBSERVERS: list[type[Observer]] = [InputMaxima, ExpertCoverage]

@@ -10,7 +10,9 @@ from moeconv.conversion.calibration.roundings import ROUNDING_METHODS, Calibrate
 from moeconv.conversion.options import CalibrationOptions
 from moeconv.conversion.planning.plan import Plan
 from moeconv.conversion.planning.work import ExpertsWork
+from moeconv.errors import MoeconvError
 from moeconv.models.model import Model
+from moeconv.models.runner.runner import DIFFUSION_NOTICE, runnable_kind
 from moeconv.models.runner.texts import load_tokenizer, require_known_tokens, token_rows
 from moeconv.paths import typed_path
 from moeconv.progress import Progress
@@ -40,7 +42,9 @@ class Calibration:
         """Return, by module, the experts that calibration will quantize itself."""
         if self.method is None:
             return {}
-        return {experts.module: experts for work in plan.works for experts in work.fittable_experts()}
+        fittable = [experts for work in plan.works for experts in work.fittable_experts()]
+        # No text reaches a second set of experts, which takes the tokens of images.
+        return {experts.module: experts for experts in fittable if experts.spec.stored_under is None}
 
     def is_used_by(self, plan: Plan) -> bool:
         return bool(self.fitted_works(plan)) or any(work.stores_input_scales for work in plan.works)
@@ -57,6 +61,12 @@ def load_calibration(model: Model, options: CalibrationOptions, rounding: str, p
     length = DEFAULT_SEQUENCE_LENGTH if options.sequence_length is None else options.sequence_length
     length = min(length, model.config.count("max_position_embeddings") or length)
 
+    kind = runnable_kind(model)
+    if kind == "diffusion":
+        progress.notice(DIFFUSION_NOTICE)
+    if options.generated_samples and kind != "causal":
+        raise MoeconvError("This model does not write text token by token. Leave out --generated-samples.")
+
     tokenizer = load_tokenizer(model, options.trust_remote_code)
     token_ids = token_rows(text, tokenizer, samples, length)
     require_known_tokens(token_ids, model)
@@ -65,7 +75,7 @@ def load_calibration(model: Model, options: CalibrationOptions, rounding: str, p
 
     generated_samples = options.generated_samples
     if generated_samples is None:
-        generated_samples = _default_generated_samples(model, token_ids, rounding)
+        generated_samples = _default_generated_samples(model, token_ids, rounding) if kind == "causal" else 0
     text_name = text
     text_digest = None
     path = typed_path(text)

@@ -16,7 +16,8 @@ from moeconv.models.families.structure import MlpSpec
 from moeconv.models.model import Model
 from moeconv.models.runner.divergence import compare_predictions
 from moeconv.models.runner.experts import StreamedExperts
-from moeconv.models.runner.runner import Routed, Runner
+from moeconv.models.runner.routed import Routed
+from moeconv.models.runner.runner import Runner
 from moeconv.numerics.formats import Format
 from moeconv.numerics.quantizer import Quantizer
 from moeconv.numerics.tensor import dequantize
@@ -64,12 +65,20 @@ class SensitivityMeter:
         unquantized = StreamedExperts(model, self.device)
         rounded = RoundedExperts(model, self.device)
 
+        measured: set[str] = set()
+
         def run_experts(routed: Routed) -> Tensor:
             mlp = routed.layer.routed
             if mlp is None or mlp.module not in formats:
                 return unquantized(routed)
             copy_rows = len(routed.tokens) // copies
             own_copy = modules.index(mlp.module) + 1
+            if mlp.module in measured:  # the model runs this layer again, and by now later copies differ too
+                outputs = unquantized(routed)
+                own_rows = slice(own_copy * copy_rows, (own_copy + 1) * copy_rows)
+                outputs[own_rows] = rounded(routed.part(own_rows))
+                return outputs
+            measured.add(mlp.module)
             # This module's copy and the later ones still equal the first, so they are not computed again.
             earlier_outputs = unquantized(routed.part(slice(own_copy * copy_rows)))
             own_output = rounded(routed.part(slice(copy_rows)))

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from moeconv.conversion.execution.executor import Executor, Results
 from moeconv.conversion.execution.groups import FittedGroup, SourceGroup
-from moeconv.conversion.execution.layer_journal import LayerJournal, LayerRecord
+from moeconv.conversion.execution.layer_journal import LayerJournal, LayerRecord, SavedOutput
 from moeconv.conversion.planning.work import ExpertsWork, WorkItem
 from moeconv.models.families.structure import Layer
 
@@ -50,19 +50,26 @@ class LayerFeed:
             self._journal.save_samples(token_ids)
         return token_ids
 
-    def resume(self) -> Tensor | None:
-        """Fill `records` with the layers that an earlier run finished, and return the last one's output, flattened."""
-        self.records, hidden_states = self._journal.saved_layers()
+    def resume(self, can_resume_after: Callable[[int], bool]) -> SavedOutput | None:
+        """Fill `records` with the layers that an earlier run finished, and return the last one's output."""
+        records, output = self._journal.saved_layers()
+        if records and not can_resume_after(len(records) - 1):
+            self._executor.progress.notice(
+                "This model's layers use more of earlier ones than their output, so the calibration starts again."
+            )
+            return None
+        self.records = records
         for record in self.records:
             self._worker.input_amax.update(record.input_amax)
         if self.records:
             self._executor.progress.notice(f"Resuming the calibration after layer {len(self.records) - 1}.")
-        return hidden_states
+        return output
 
     @contextmanager
-    def running(self, layers: list[Layer]) -> Iterator[None]:
-        """Enclose the pass of the text through `layers`, which are all that it will visit, from the first on."""
+    def running(self, visits: list[Layer]) -> Iterator[None]:
+        """Enclose the pass of the text through the model. `visits` has a layer for each time that one runs."""
         executor = self._executor
+        layers = list({layer.index: layer for layer in visits}.values())
         items = executor.claim_items(self._fitted_works.values())
         items_by_layer = defaultdict(list)
         for item in executor.in_working_order(items):
@@ -76,9 +83,11 @@ class LayerFeed:
 
         needs = [item.shards for item in first_items]
         needs.append(self._shards[_OUTSIDE_LAYERS])
-        for layer in coming_layers:
-            needs.append(self._shards[layer.name])
-            needs += [item.shards for item in self._waiting_items[layer.name]]
+        waiting = dict(self._waiting_items)
+        for layer in visits:
+            if layer.name in self._waiting_items:
+                needs.append(self._shards[layer.name])
+                needs += [item.shards for item in waiting.pop(layer.name, [])]
         needs += [item.shards for item in last_items]
 
         executor.progress.start(len(coming_layers) * self._layer_bytes + sum(item.size for item in items))
@@ -102,9 +111,9 @@ class LayerFeed:
         record.outcomes[work.module] = outcomes
         record.written += written
 
-    def finish_layer(self, layer: Layer, record: LayerRecord, hidden_states: Tensor) -> None:
+    def finish_layer(self, layer: Layer, record: LayerRecord, output: SavedOutput) -> None:
         """Journal a layer with its output, and then do the work items that waited for its measurements."""
-        self._journal.save_layer(layer.index, record, hidden_states)
+        self._journal.save_layer(layer.index, record, output)
         self.records.append(record)
         self._worker.input_amax.update(record.input_amax)
         self._executor.progress.advance(self._layer_bytes)

@@ -1,5 +1,6 @@
 """What the journal holds of a calibration, so that it can resume after its last finished layer."""
 
+import math
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -60,6 +61,28 @@ class LayerRecord:
 
 
 @dataclass(frozen=True)
+class SavedOutput:
+    """A layer's output, in the form that the journal keeps."""
+
+    hidden_states: Tensor  # of any shape
+    # If the layer returns a tuple, the rest of it, such as the tokens that its attention chose for later layers too.
+    handed_on: list[Tensor | None] | None = None
+
+    @classmethod
+    def of(cls, output: Tensor | tuple[Any, ...]) -> Self:
+        if isinstance(output, Tensor):
+            return cls(output)
+        return cls(output[0], [item if isinstance(item, Tensor) else None for item in output[1:]])
+
+    def like(self, layer_input: Tensor) -> Tensor | tuple[Any, ...]:
+        """Return it as the layer did, given any hidden states of the same shape and device."""
+        hidden_states = self.hidden_states.to(layer_input.device).view_as(layer_input)
+        if self.handed_on is None:
+            return hidden_states
+        return hidden_states, *(None if item is None else item.to(layer_input.device) for item in self.handed_on)
+
+
+@dataclass(frozen=True)
 class LayerJournal:
     journal: Journal
     earlier: dict[str, Entry]
@@ -73,8 +96,8 @@ class LayerJournal:
     def save_samples(self, token_ids: Tensor) -> None:
         self.journal.record(_GENERATED_SAMPLES_KEY, Entry([], token_ids.tolist()))
 
-    def saved_layers(self) -> tuple[list[LayerRecord], Tensor | None]:
-        """Return the records of the layers that need not run again, and the last one's output, flattened.
+    def saved_layers(self) -> tuple[list[LayerRecord], SavedOutput | None]:
+        """Return the records of the layers that need not run again, and the last one's output.
 
         A layer counts if its output was saved, and if it and all layers before it are intact.
         """
@@ -84,19 +107,42 @@ class LayerJournal:
         while records:
             entry = self._intact_entry(_HIDDEN_STATES_KEY.format(len(records) - 1))
             if entry:
-                data = read_bytes(self.staging_folder, [written.span for written in entry.written], CPU)
-                return records, data.view(torch.float32)
+                return records, self._read_output(entry)
             records.pop()
         return [], None
 
-    def save_layer(self, index: int, record: LayerRecord, hidden_states: Tensor) -> None:
+    def save_layer(self, index: int, record: LayerRecord, output: SavedOutput) -> None:
         name = f".stream-{index % 2}"  # two files take turns, so that a kill leaves one of them whole
         (self.staging_folder / name).touch()
-        data = hidden_states.contiguous().view(-1).view(torch.uint8)
-        written = write_bytes(self.staging_folder, [Span(name, 0, hidden_states.nbytes)], data)
+        written: list[Written] = []
+        offset = 0
+        for tensor in (output.hidden_states, *(output.handed_on or ())):
+            if tensor is not None:
+                data = tensor.contiguous().view(-1).view(torch.uint8)
+                written += write_bytes(self.staging_folder, [Span(name, offset, len(data))], data)
+                offset += len(data)
+        layout = None
+        if output.handed_on is not None:
+            layout = [None if item is None else [str(item.dtype), list(item.shape)] for item in output.handed_on]
         self.journal.record(_LAYER_KEY.format(index), record.to_entry())
-        self.journal.record(_HIDDEN_STATES_KEY.format(index), Entry(written, None))
+        self.journal.record(_HIDDEN_STATES_KEY.format(index), Entry(written, layout))
         self.journal.flush()
+
+    def _read_output(self, entry: Entry) -> SavedOutput:
+        """The hidden states come first, in float32. The entry's result gives the dtype and shape of what follows."""
+        data = read_bytes(self.staging_folder, [written.span for written in entry.written], CPU)
+        if entry.result is None:
+            return SavedOutput(data.view(torch.float32))
+        handed_on: list[Tensor | None] = []
+        for item in reversed(entry.result):
+            if item is None:
+                handed_on.insert(0, None)
+                continue
+            dtype, shape = getattr(torch, item[0].removeprefix("torch.")), item[1]
+            start = len(data) - math.prod(shape) * dtype.itemsize
+            handed_on.insert(0, data[start:].clone().view(dtype).view(shape))
+            data = data[:start]
+        return SavedOutput(data.view(torch.float32), handed_on)
 
     def _intact_entry(self, key: str) -> Entry | None:
         entry = self.earlier.get(key)

@@ -1,4 +1,4 @@
-"""Compares two models' next-token predictions, token by token."""
+"""Compares two models' next-token predictions, or two classifiers' labels, token by token."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -21,12 +21,17 @@ class Comparison:
 
     kl: Tensor  # the KL divergence from the source, in nats
     same_top: Tensor  # 1 where both models rank the same token first, and otherwise 0
-    source_loss: Tensor  # the negative log-probability of the token that follows
-    loss: Tensor
+    # The negative log-probability of the token that follows. A classifier has none.
+    source_loss: Tensor | None
+    loss: Tensor | None
 
 
 def compare_log_probabilities(
-    source: LogProbabilities, quantized: LogProbabilities, rows: Tensor, vocabulary_size: int
+    source: LogProbabilities,
+    quantized: LogProbabilities,
+    rows: Tensor,
+    vocabulary_size: int,
+    predicts_tokens: bool = True,
 ) -> Comparison:
     """Compare two models' predictions for the token ids `rows`, `[rows, length]`, a chunk of positions at a time."""
     next_tokens = rows[:, 1:].reshape(-1, 1)
@@ -39,12 +44,15 @@ def compare_log_probabilities(
         next_tokens = next_tokens.to(expected.device)  # this copies only the first time
         kl.append((expected.exp() * (expected - actual)).sum(1))
         same_top.append(expected.argmax(1) == actual.argmax(1))
-        source_loss.append(-expected.gather(1, next_tokens[positions]))
-        loss.append(-actual.gather(1, next_tokens[positions]))
+        if predicts_tokens:
+            source_loss.append(-expected.gather(1, next_tokens[positions]))
+            loss.append(-actual.gather(1, next_tokens[positions]))
 
     def by_row(chunks: list[Tensor]) -> Tensor:
         return torch.cat(chunks).double().cpu().view(len(rows), -1)
 
+    if not predicts_tokens:
+        return Comparison(kl=by_row(kl), same_top=by_row(same_top), source_loss=None, loss=None)
     return Comparison(kl=by_row(kl), same_top=by_row(same_top), source_loss=by_row(source_loss), loss=by_row(loss))
 
 
@@ -63,4 +71,5 @@ def compare_predictions(
         log_probabilities_from(other, hidden),
         rows,
         source.vocabulary_size,
+        predicts_tokens=source.kind != "classifier",
     )

@@ -1,60 +1,108 @@
-"""Builds transformers' model for a checkpoint, without any weights."""
+"""Builds transformers' model for a checkpoint, without any weights. Importing this needs transformers."""
 
-import json
-import math
-import re
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Literal
 
 import torch
+import transformers
 
-from moeconv.errors import MoeconvError, require_extra
-from moeconv.models.dialects.registry import with_quantization_config
+from moeconv.errors import MoeconvError
+from moeconv.models.families.introspection.building import BuiltModel, build_any, has_model_class
 from moeconv.models.model import Model
 
+# What a model's head predicts at each position. A diffusion model runs as its causal encoder, which shares the
+# denoiser's weights and predicts the next token, but is not how that model writes.
+Kind = Literal["causal", "diffusion", "classifier"]
 
-def build_empty_model(model: Model, device: torch.device) -> Any:
-    """Return the text model without its head, in float32. All its weights are on the meta device."""
+_HEADS = ("lm_head", "score")
+WITHOUT_RUNNING = (
+    "`quantize` without --calibration and `verify --source` need no such model, and `eval --tasks NAMES --server URL "
+    "--reference TASK=SCORE` measures it in an engine."
+)
+
+
+@dataclass(frozen=True)
+class EmptyModel:
+    """transformers' model, and the parts of it that text goes through."""
+
+    built: BuiltModel
+    predictor_name: str  # the module that runs its `body` and then its head
+    head_name: str
+    has_outer_names: bool  # False if a text model is built inside the multimodal one, whose names it lacks
+
+    @property
+    def predictor(self) -> Any:
+        return self.built.root.get_submodule(self.predictor_name)
+
+    @property
+    def body(self) -> Any:
+        below = self.built.decoder_name.removeprefix(self.predictor_name).lstrip(".")
+        return self.predictor.get_submodule(below.partition(".")[0])
+
+    @property
+    def entry(self) -> Any:
+        """The module that takes token ids: the language model, or the one that holds it beside the towers."""
+        if self.body is self.built.decoder:
+            return self.body
+        return self.built.root.get_submodule(self.built.decoder_name.rpartition(".")[0])
+
+    @property
+    def kind(self) -> Kind:
+        if not self.head_name.endswith("lm_head"):
+            return "classifier"
+        return "causal" if self.entry is self.body else "diffusion"
+
+
+def build_empty_model(model: Model) -> EmptyModel:
+    """Return the model in float32, on the meta device. Raises `MoeconvError` if transformers has none for it."""
     model.require_understood()
-    transformers = require_extra("transformers", "eval")
-    settings = _unquantized_settings(model)
-    model_type = model.family.transformers_type or str(settings.get("model_type"))
-    if model_type not in transformers.CONFIG_MAPPING:
-        raise MoeconvError(
-            f"transformers {transformers.__version__} has no model {model_type!r}, "
-            "and moeconv never runs a model's remote code. Upgrade transformers."
-        )
-    # A config may name code or kernels to fetch and run, and is not trusted to.
-    safe_settings = {
-        key: value
-        for key, value in settings.items()
-        if key not in ("model_type", "auto_map") and "implementation" not in key
-    }
+    config = dict(model.checkpoint.config)
+    config["model_type"] = model.family.transformers_type or str(config.get("model_type"))
+    outer = _outer_config(model, config)
+    if outer is None and not has_model_class(config["model_type"]):
+        raise MoeconvError(_why_no_model(model))
     try:
-        config = transformers.AutoConfig.for_model(model_type, **safe_settings).get_text_config()
-        config._attn_implementation = None
-        config._experts_implementation = None
-        with torch.device("meta"):
-            module = transformers.MODEL_MAPPING[type(config)]._from_config(config, dtype=torch.float32)
+        built = build_any(outer or config)
     except Exception as error:  # transformers rejects a config with errors of many types
-        raise MoeconvError(f"transformers cannot build the model from its config.json: {error}") from error
-    for name, child in list(module.named_modules()):
-        if "Rotary" in type(child).__name__:  # its tables are computed, so no checkpoint holds them
-            module.set_submodule(name, type(child)(config).to(device))
-    return module.eval().requires_grad_(False)
+        raise MoeconvError(
+            f"transformers cannot build the model from its config.json ({error}). {WITHOUT_RUNNING}"
+        ) from error
+
+    name = built.decoder_name
+    while name:
+        name = name.rpartition(".")[0]
+        for head in _HEADS:
+            if hasattr(built.root.get_submodule(name), head):
+                return EmptyModel(built, name, f"{name}.{head}".lstrip("."), has_outer_names=outer is None)
+    raise MoeconvError(f"moeconv finds no head in transformers' model of {config['model_type']}. {WITHOUT_RUNNING}")
 
 
-def common_name(name: str) -> str:
-    """Reduce a tensor's name to a form that is the same in the checkpoint and in transformers' model."""
-    name = re.sub(r"^(model\.|language_model\.|backbone\.)+", "", name)
-    name = re.sub(r"^embed\w*", "embed", name)
-    return name.replace(".block_sparse_moe.", ".mlp.").replace(".router.layer.", ".router.")
+def compute_tables(decoder: Any, device: torch.device) -> None:
+    """Fill the buffers that no checkpoint holds, such as rotary frequencies, as transformers does on loading."""
+    for module in decoder.modules():
+        names = [name for name, _ in module.named_buffers(recurse=False) if name in module._non_persistent_buffers_set]
+        for name in names:
+            setattr(module, name, torch.zeros_like(getattr(module, name), device="cpu"))
+        if names:
+            decoder._init_weights(module)
+        for name in names:
+            setattr(module, name, getattr(module, name).to(device))
 
 
-def _unquantized_settings(model: Model) -> dict[str, Any]:
-    def restore_infinity(table: dict[str, Any]) -> Any:
-        if table == {"__float__": "Infinity"}:  # as transformers saves it
-            return math.inf
-        return table
+def _outer_config(model: Model, config: dict[str, Any]) -> dict[str, Any] | None:
+    """transformers has a head for some text models, such as Step 3.5, only within the family's multimodal model."""
+    if has_model_class(config["model_type"]) or not has_model_class(model.family.name):
+        return None
+    text_class = transformers.CONFIG_MAPPING[model.family.name].sub_configs.get("text_config")
+    if getattr(text_class, "model_type", None) != config["model_type"]:
+        return None
+    is_tied = bool(config.get("tie_word_embeddings"))
+    return {"model_type": model.family.name, "text_config": config, "tie_word_embeddings": is_tied}
 
-    text = json.dumps(with_quantization_config(model.checkpoint.config, None))
-    return json.loads(text, object_hook=restore_infinity)
+
+def _why_no_model(model: Model) -> str:
+    model_type = model.checkpoint.config.get("model_type") or model.family.name
+    return (
+        f"Calibrating and evaluating run a model in transformers, and transformers {transformers.__version__} has no "
+        f"model {model_type!r:.60}. moeconv never runs a model's remote code. {WITHOUT_RUNNING}"
+    )

@@ -10,7 +10,7 @@ from moeconv.models.experts import ExpertWeights
 from moeconv.models.families.structure import MlpSpec
 from moeconv.models.model import Model
 from moeconv.models.reference.moe import down_inputs, down_outputs
-from moeconv.models.runner.runner import Routed
+from moeconv.models.runner.routed import Routed
 from moeconv.numerics.tensor import Matrices, dequantize
 
 _GROUP_BYTES = {"cpu": 16 * 2**20, "cuda": 256 * 2**20}
@@ -24,9 +24,11 @@ def assignments(ids: Tensor, weights: Tensor, count: int) -> list[tuple[Tensor, 
     """Group the routing `ids` and `weights`, both `[T, k]`, by expert.
 
     The list has a pair for each of the `count` experts: its tokens' rows `[n]`, and their routing weights `[n, 1]`.
+    A choice with a weight of 0 is none.
     """
-    order = ids.flatten().argsort(stable=True)
-    token_counts = torch.bincount(ids.flatten(), minlength=count).tolist()
+    chosen = weights.flatten().nonzero()[:, 0]
+    order = chosen[ids.flatten()[chosen].argsort(stable=True)]
+    token_counts = torch.bincount(ids.flatten()[order], minlength=count).tolist()
     rows = order // ids.shape[1]
     sorted_weights = weights.flatten()[order, None]
     return list(zip(rows.split(token_counts), sorted_weights.split(token_counts), strict=True))

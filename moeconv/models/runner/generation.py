@@ -1,7 +1,6 @@
 """Continues a batch of prompts. Each new token is one pass over the weights, so batches should be large."""
 
 from collections.abc import Callable
-from inspect import signature
 
 import torch
 from torch import Tensor
@@ -23,15 +22,13 @@ def generate(
     """
     ids, mask = _padded_on_the_left(prompts, runner.device)
     continuations: list[list[int]] = [[] for _ in prompts]
-    # transformers is renaming this argument.
-    cache_name = "cache" if "cache" in signature(runner.module.forward).parameters else "past_key_values"
     cache = None
     for _ in range(steps):
         positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
         output = runner.hidden_states(
-            ids, attention_mask=mask, position_ids=positions, use_cache=True, **{cache_name: cache}
+            ids, attention_mask=mask, position_ids=positions, use_cache=True, **{runner.cache_name: cache}
         )
-        cache = output[cache_name]
+        cache = output[runner.cache_name]
         logits = runner.logits(output.last_hidden_state[:, -1])
         ids = choose(logits)[:, None].to(runner.device)
         mask = torch.cat([mask, torch.ones_like(ids)], 1)

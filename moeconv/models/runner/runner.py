@@ -1,48 +1,40 @@
 """Runs transformers' model a layer at a time, reading weights as they are needed. moeconv computes the experts."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any
+from inspect import signature
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
-from moeconv.errors import MoeconvError
-from moeconv.models.families.structure import Layer, MlpSpec
+from moeconv.errors import MoeconvError, require_extra
+from moeconv.models.families.structure import Layer
 from moeconv.models.model import Model
-from moeconv.models.runner.batching import forward_in_batches
-from moeconv.models.runner.empty_model import build_empty_model, common_name
+from moeconv.models.runner.batching import run_in_batches
+from moeconv.models.runner.routed import ExpertsFunction, Routed
 
+if TYPE_CHECKING:
+    from moeconv.models.runner.empty_model import Kind
+    from moeconv.models.runner.expert_calls import ExpertCalls
+    from moeconv.models.runner.stored_weights import LinearInput
 
-@dataclass(frozen=True)
-class Routed:
-    """The input of one layer's routed experts, for all T tokens of a batch."""
-
-    layer: Layer
-    tokens: Tensor  # [T, H]
-    ids: Tensor  # [T, k]: the experts that each token is routed to
-    weights: Tensor  # [T, k]: the routing weights
-    residual: Tensor  # [T, any width]: the hidden states as they entered the layer's last norm
-
-    @property
-    def spec(self) -> MlpSpec:
-        """The layer's routed experts."""
-        if self.layer.routed is None:
-            raise ValueError(f"{self.layer.name} has no routed experts.")
-        return self.layer.routed
-
-    def part(self, rows: slice) -> "Routed":
-        """Return the input for some of the tokens."""
-        return Routed(self.layer, self.tokens[rows], self.ids[rows], self.weights[rows], self.residual[rows])
-
-
-# Returns the sum of each token's experts under their routing weights, `[T, H]`.
-ExpertsFunction = Callable[[Routed], Tensor]
+# The hidden states, or a tuple of them and of what else a layer hands to the next one.
+LayerOutput = Tensor | tuple[Any, ...]
 # Takes a layer's index, its input, and a function that runs it. It returns the layer's output.
-LayerWrapper = Callable[[int, Tensor, Callable[[], Tensor]], Tensor]
-# Takes a linear weight's name and its input. It returns what the linear should see in its place.
-LinearInput = Callable[[str, Tensor], Tensor]
+LayerWrapper = Callable[[int, Tensor, Callable[[], LayerOutput]], LayerOutput]
+
+
+DIFFUSION_NOTICE = (
+    "This model writes by diffusion. Text goes through its causal encoder, which has the denoiser's weights. "
+    "The denoising itself is not run."
+)
+
+
+def hidden_states_of(output: LayerOutput) -> Tensor:
+    return output[0] if isinstance(output, tuple) else output
 
 
 class Runner:
@@ -51,6 +43,8 @@ class Runner:
     `experts` computes the routed experts, and `linear_input` may watch or change the input of every other linear.
     With `resident`, the weights outside the experts stay in memory once they are read. A caller may replace the
     attributes `experts` and `wrap_layer` between runs.
+
+    Making one reads only headers, and raises `MoeconvError` if transformers cannot run this checkpoint.
     """
 
     def __init__(
@@ -61,144 +55,141 @@ class Runner:
         linear_input: LinearInput | None = None,
         resident: bool = False,
     ) -> None:
+        require_extra("transformers", "eval")
+        from moeconv.models.runner.empty_model import build_empty_model
+        from moeconv.models.runner.stored_weights import StoredWeights
+
         self.model = model
         self.device = device
         self.experts = experts
         self.wrap_layer: LayerWrapper = lambda _index, _input, run: run()
-        self._linear_input = linear_input
-        self._resident = resident
-        self._stored_names = {common_name(name): name for name in model.weights}
-        self._residual = torch.empty(0)
-        self.module = build_empty_model(model, device)
-        layers = {layer.index: layer for layer in model.layers if not layer.is_mtp}
-        for name, child in self.module.named_children():
-            if name == "layers":
-                for index, module in enumerate(child):
-                    self._adopt_layer(module, layers[index])
-            else:
-                self._load_on_use(child, name)
+        self._empty = build_empty_model(model)
+        self._weights = StoredWeights(model, self._empty, device, resident)
+        self._weights.require_all_used()
+        self.module = self._empty.built.decoder
+        self.kind: Kind = self._empty.kind
+        # transformers is renaming this argument.
+        self.cache_name = "cache" if "cache" in signature(self.module.forward).parameters else "past_key_values"
+        self._uses_cache = False
+
+        modules = self._empty.built.layers
+        self.layers = [layer for layer in model.layers if not layer.is_mtp]
+        if [layer.index for layer in self.layers] != list(range(len(modules))):
+            raise MoeconvError(
+                f"transformers builds {len(modules)} layers, and the model has {len(self.layers)}. Check config.json."
+            )
+        calls = [self._take_over_experts(module, layer) for module, layer in zip(modules, self.layers, strict=True)]
+        self._provide_weights(linear_input)
+        for index, module in enumerate(modules):
+            module.forward = partial(self._run_layer, index, calls[index], module.forward)
 
     @torch.no_grad()
     def hidden_states(self, ids: Tensor, **arguments: Any) -> Any:
         """Return transformers' output for token ids `[B, L]`. Its `last_hidden_state` is `[B, L, H]`."""
-        arguments.setdefault("use_cache", False)
-        embedded = self.module.get_input_embeddings()(ids.to(self.device))
-        return self.module(inputs_embeds=embedded, **arguments)
+        self._uses_cache = arguments.setdefault("use_cache", False)
+        return self._empty.entry(input_ids=ids.to(self.device), **arguments)
 
+    @torch.no_grad()
     def logits(self, hidden: Tensor) -> Tensor:
-        """Turn last hidden states `[..., H]` into logits `[..., V]`."""
-        return hidden @ self._head.T / self.model.config.number("logits_scaling", 1.0)
+        """Turn last hidden states `[..., H]` into logits `[..., V]`.
 
-    @property
-    def vocabulary_size(self) -> int:
-        return self.module.config.vocab_size
+        Families scale, cap or cut their logits, so the model's own code does it, behind a body that runs no layer.
+        """
+        positions = hidden.reshape(1, -1, hidden.shape[-1])
+        body = self._empty.body
+        forward = body.forward
+        body.forward = lambda *_, **__: _OnlyHiddenStates(positions)
+        try:
+            ids = torch.zeros(positions.shape[:2], dtype=torch.long, device=self.device)
+            logits = self._empty.predictor(input_ids=ids, return_dict=True).logits
+        finally:
+            body.forward = forward
+        return logits.reshape(*hidden.shape[:-1], logits.shape[-1])
 
     @cached_property
-    def _head(self) -> Tensor:
-        name = self._stored_names.get("lm_head.weight")
-        if name is None:  # the head is tied to the embeddings
-            name = self._stored_names.get("embed.weight", "lm_head.weight")
-        return self.model.require(name, "Download the model again.", self.device)
+    def vocabulary_size(self) -> int:
+        """How many logits a position has. A classifier has one for each label."""
+        head = self._empty.built.root.get_submodule(self._empty.head_name)
+        return self.logits(torch.zeros(1, head.in_features, device=self.device)).shape[-1]
 
-    def _adopt_layer(self, module: Any, layer: Layer) -> None:
-        """Make one of transformers' layers load its weights on use, and call `self.experts`."""
-        has_experts = False
-        for child in list(module.children()):
-            if hasattr(child, "experts"):
-                if layer.routed is None:
-                    raise MoeconvError(
-                        f"transformers builds experts in {layer.name}, which has none. Check config.json."
-                    )
-                child.experts = _ExpertsModule(partial(self._run_experts, layer))
-                has_experts = True
-            elif any(isinstance(grandchild, nn.Linear) for grandchild in child.children()):
-                child.forward = partial(forward_in_batches, child.forward)
-        if layer.routed:
-            norm = getattr(module, self.model.family.norm, None)
-            if norm is None or not has_experts:
-                raise MoeconvError(
-                    f"transformers builds {layer.name} in a way that moeconv does not know, so it cannot run it."
-                )
-            norm.register_forward_pre_hook(self._keep_residual)
-        self._load_on_use(module, f"layers.{layer.index}")
-        module.forward = partial(self._run_layer, layer.index, module.forward)
+    def _take_over_experts(self, module: nn.Module, layer: Layer) -> ExpertCalls | None:
+        from moeconv.models.runner.expert_calls import ExpertCalls, find_experts
 
-    def _keep_residual(self, _norm: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        self._residual = inputs[0]
+        experts = find_experts(module, layer, self.model)
+        norm_weights = set(layer.routed.norms if layer.routed else ())
+        norms = [
+            child
+            for name, child in module.named_modules(prefix=f"{self._empty.built.layers_name}.{layer.index}")
+            if norm_weights.intersection(self._weights.stored_names(f"{name}.weight"))
+        ]
+        run_in_batches(module, experts, norms)
+        if experts is None:
+            return None
+        calls = ExpertCalls(experts, layer, self.model.config.top_k, self._run_experts)
+        calls.watch_norms(norms)
+        return calls
+
+    def _provide_weights(self, linear_input: LinearInput | None) -> None:
+        """Have the layers, the embeddings and the head read their weights on use, and the rest when a pass begins."""
+        from moeconv.models.runner.empty_model import compute_tables
+
+        built, weights = self._empty.built, self._weights
+        compute_tables(self.module, self.device)
+        weights.shard_large_tables(self.module, built.decoder_name)
+        if linear_input:
+            weights.watch_linears(self.module, built.decoder_name, linear_input)
+
+        parts = {f"{built.layers_name}.{index}": layer for index, layer in enumerate(built.layers)}
+        for name, child in self.module.named_children():
+            if isinstance(child, nn.Embedding):
+                parts[f"{built.decoder_name}.{name}"] = child
+        others = dict.fromkeys(self.module.state_dict(prefix=f"{built.decoder_name}."))
+        for name, part in parts.items():
+            own = part.state_dict(prefix=f"{name}.")
+            weights.load_on_use(part, own)
+            for parameter in own:
+                del others[parameter]
+        weights.load_on_use(self.module, others)
+        head = built.root.get_submodule(self._empty.head_name)
+        weights.load_on_use(head, head.state_dict(prefix=f"{self._empty.head_name}."), keep=True)
+
+    def _run_experts(self, routed: Routed) -> Tensor:
+        return self.experts(routed)
 
     def _run_layer(
-        self, index: int, forward: Callable[..., Any], hidden: Tensor, *arguments: Any, **options: Any
-    ) -> Any:
-        return self.wrap_layer(index, hidden, lambda: forward(hidden, *arguments, **options))
+        self,
+        index: int,
+        calls: ExpertCalls | None,
+        forward: Callable[..., Any],
+        hidden: Tensor,
+        *arguments: Any,
+        **options: Any,
+    ) -> LayerOutput:
+        if self.kind == "diffusion" and not self._uses_cache:
+            options[self.cache_name] = None  # its encoder would keep every layer's keys and values, even unasked
 
-    def _run_experts(self, layer: Layer, tokens: Tensor, ids: Tensor | None, weights: Tensor | None) -> Tensor:
-        residual = self._residual.flatten(0, -2)
-        if ids is None or weights is None:
-            return self._run_experts_on_weighted_inputs(layer, tokens, residual)
-        return self.experts(Routed(layer, tokens, ids, weights.float(), residual))
+        def run() -> LayerOutput:
+            output = forward(hidden, *arguments, **options)
+            if calls:
+                calls.forget()
+            return output
 
-    def _run_experts_on_weighted_inputs(self, layer: Layer, tokens: Tensor, residual: Tensor) -> Tensor:
-        """Serve a family whose routing weights scale the experts' input, such as Llama 4.
-
-        transformers then passes `[E * T, H]`: every token for every expert, and zeros where it is not routed there.
-        Each of the other rows becomes a token of its own, with one expert and a routing weight of 1.
-        """
-        token_count = len(residual)
-        top_k = self.model.config.top_k
-        magnitudes = tokens.view(-1, token_count, tokens.shape[1]).abs().amax(2)  # [E, T]
-        ids = magnitudes.topk(top_k, 0).indices.T.reshape(-1, 1)  # [T * k, 1]
-        rows = ids[:, 0] * token_count + torch.arange(len(ids), device=ids.device) // top_k
-        routed = Routed(
-            layer=layer,
-            tokens=tokens[rows],
-            ids=ids,
-            weights=torch.ones_like(ids).float(),
-            residual=residual.repeat_interleave(top_k, 0),
-        )
-        return torch.zeros_like(tokens).index_copy_(0, rows, self.experts(routed))
-
-    def _load_on_use(self, module: Any, prefix: str) -> None:
-        """Make a module read its weights before it runs, and drop them afterwards unless they are resident."""
-        empty_weights = module.state_dict()
-        names = {key: self._stored_name(f"{prefix}.{key}", empty.shape) for key, empty in empty_weights.items()}
-        if self._linear_input:
-            for key, name in names.items():
-                owner = module.get_submodule(key.rpartition(".")[0])
-                if isinstance(owner, nn.Linear) and key.endswith("weight"):
-                    owner.register_forward_pre_hook(partial(_replace_input, self._linear_input, name))
-        forward = module.forward
-
-        def forward_with_weights(*arguments: Any, **options: Any) -> Any:
-            if any(tensor.is_meta for tensor in module.state_dict().values()):
-                weights = {key: self.model.read(name, self.device) for key, name in names.items()}
-                module.load_state_dict(weights, assign=True)
-            try:
-                return forward(*arguments, **options)
-            finally:
-                if not self._resident:
-                    module.load_state_dict(empty_weights, assign=True)
-
-        module.forward = forward_with_weights
-
-    def _stored_name(self, transformers_name: str, shape: torch.Size) -> str:
-        name = self._stored_names.get(common_name(transformers_name))
-        if name is None or self.model.weights[name].shape != shape:
-            raise MoeconvError(
-                f"transformers needs {transformers_name} as {list(shape)}, and the model has no such tensor."
-            )
-        return name
+        return self.wrap_layer(index, hidden, run)
 
 
-class _ExpertsModule(nn.Module):
-    """Takes the place of transformers' experts. It has no weights."""
-
-    def __init__(self, run: Callable[[Tensor, Tensor | None, Tensor | None], Tensor]) -> None:
-        super().__init__()
-        self._run = run
-
-    def forward(self, tokens: Tensor, ids: Tensor | None = None, weights: Tensor | None = None) -> Tensor:
-        return self._run(tokens, ids, weights)
+def runnable_kind(model: Model) -> Kind:
+    """Return what the model predicts. From its headers alone, this raises `MoeconvError` if it cannot be run."""
+    return Runner(model, torch.device("cpu"), lambda routed: routed.tokens).kind
 
 
-def _replace_input(linear_input: LinearInput, name: str, _linear: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
-    return linear_input(name, inputs[0])
+class _OnlyHiddenStates:
+    """Stands for the output of any of transformers' models. Whatever else is asked of it is None."""
+
+    def __init__(self, hidden: Tensor) -> None:
+        self.last_hidden_state = hidden
+
+    def __getitem__(self, index: int) -> Tensor:
+        return [self.last_hidden_state][index]
+
+    def __getattr__(self, _name: str) -> None:
+        return None

@@ -25,7 +25,9 @@ def test_a_layer_at_a_time_equals_transformers(family, name, monkeypatch):
     loaded_between_layers = []
 
     def watch(index, hidden, run):
-        loaded_between_layers.append([key for key, weight in runner.module.named_parameters() if not weight.is_meta])
+        loaded_between_layers.append(
+            [key for key, weight in runner.module.layers.named_parameters() if not weight.is_meta]
+        )
         return run()
 
     runner.wrap_layer = watch
