@@ -13,14 +13,13 @@ from moeconv.models.families.family import STANDARD, Family
 from moeconv.models.families.registry import family_from_record
 from moeconv.models.families.version_1 import family_record
 from moeconv.models.model import Model, read_model
-from moeconv.storage.checkpoint import CONFIG, Checkpoint, open_checkpoint
+from moeconv.storage.checkpoint import Checkpoint, open_checkpoint
 from moeconv.storage.files import ReplacedFiles, parse_json
 from moeconv.storage.header import ITEM_BYTES, TensorInfo
 from moeconv.storage.hub import locate
 from moeconv.storage.side_files import UNPACK_RECORD
 
 PACKED_VERSION = 1
-CONFIG_FILES = (CONFIG, QUANT_FILE)
 # The record holds the original configs as text with one character for each byte, so that they come back exactly.
 _BYTES_AS_TEXT = "latin-1"
 # How the names of the tensors that packing writes begin, within a module.
@@ -35,6 +34,11 @@ class PackedModel:
     original: Model  # its experts' tensors have names and shapes, but lie in no file
     layers: dict[str, PackedMlp]  # by module
     files: dict[str, bytes]  # the original's configs, by name
+
+
+def config_files(checkpoint: Checkpoint) -> tuple[str, str]:
+    """The names of the files that packing replaces, and that the record keeps."""
+    return checkpoint.layout.config, QUANT_FILE
 
 
 def packed_quantization_config(layers: list[PackedMlp], arch: int) -> dict[str, Any]:
@@ -92,13 +96,14 @@ def open_packed(checkpoint: Checkpoint) -> PackedModel:
 
 def _restore(checkpoint: Checkpoint, entries: dict[str, Any], record: dict[str, Any]) -> PackedModel:
     where = checkpoint.files.show(UNPACK_RECORD)
-    configs = {name: record["files"][name].encode(_BYTES_AS_TEXT) for name in CONFIG_FILES if name in record["files"]}
+    layout, recorded = checkpoint.layout, record["files"]
+    configs = {name: recorded[name].encode(_BYTES_AS_TEXT) for name in config_files(checkpoint) if name in recorded}
     tensors = {name: _parse_tensor(name, text) for name, text in record["tensors"].items()}
     packed_prefixes = tuple(f"{module}.{prefix}" for module in entries for prefix in _PACKED_PREFIXES)
     tensors |= {name: tensor for name, tensor in checkpoint.tensors.items() if not name.startswith(packed_prefixes)}
     family = family_from_record(record["family"], where)
     files = ReplacedFiles(checkpoint.files, configs)
-    original = Checkpoint(files, parse_json(configs[CONFIG], where), checkpoint.shards, tensors)
+    original = Checkpoint(files, parse_json(configs[layout.config], where), checkpoint.shards, tensors, layout=layout)
     model = read_model(original, STANDARD if family == STANDARD else family)
 
     layers = {}
@@ -107,7 +112,7 @@ def _restore(checkpoint: Checkpoint, entries: dict[str, Any], record: dict[str, 
         mlp = PackedMlp(model.stored(spec), KERNELS[entry["kernel"]]).stored_in(checkpoint.tensors)
         if entry != _layer_entry(mlp):
             raise MoeconvError(
-                f"{checkpoint.files.show(CONFIG)} gives {spec.module} other steps or sizes than the kernel "
+                f"{checkpoint.files.show(layout.config)} gives {spec.module} other steps or sizes than the kernel "
                 f"{mlp.kernel.name} has for it. Restore that file, or pack the model again."
             )
         layers[spec.module] = mlp

@@ -5,6 +5,7 @@ A stack comes from several 2-D weights that are stored alike, or from the range 
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -14,7 +15,7 @@ from moeconv.models.dialects.registry import DIALECTS
 from moeconv.models.dialects.scheme import SCALARS
 from moeconv.models.dialects.stored import StoredWeight
 from moeconv.numerics.tensor import Matrices, QuantizedTensor, dequantize
-from moeconv.storage.header import TensorInfo, rows_of
+from moeconv.storage.header import FLOAT_DTYPES, TensorInfo, rows_of
 from moeconv.storage.tensors import CPU, TORCH_DTYPES, read_stack
 
 # Places in the output, and the tensor whose bytes fill them in order.
@@ -46,10 +47,20 @@ def load_matrices(
     coding = fmt.coding
 
     def load_part(part: str, dtype: str, part_shape: tuple[int, ...]) -> Tensor:
-        return _with_dtype(dialect.load_part(first, part, read(part)), TORCH_DTYPES[dtype]).reshape(part_shape)
+        stored = dialect.load_part(first, part, read(part))
+        if _holds_exponents_as_floats(first, part):
+            stored = stored.to(torch.float8_e8m0fnu)
+        return _with_dtype(stored, TORCH_DTYPES[dtype]).reshape(part_shape)
 
     parts = {}
-    if coding.scale:
+    if coding.scale and first.chunks > 1:
+        # No grid of blocks fits the whole matrix, so each row gets its block's scales.
+        height, width = coding.block
+        by_chunk = (len(weights), first.chunks, shape[1] // first.chunks, shape[2])
+        scales = load_part("block_scales", coding.scale.stored_dtype, coding.scales_shape(by_chunk))
+        parts["block_scales"] = scales.repeat_interleave(height, 2)[:, :, : by_chunk[2]].flatten(1, 2)
+        fmt = replace(fmt, coding=replace(coding, block=(1, width)))
+    elif coding.scale:
         parts["block_scales"] = load_part("block_scales", coding.scale.stored_dtype, coding.scales_shape(shape))
     if "zero_points" in first.parts:
         parts["zero_points"] = load_part("zero_points", "F32", coding.scales_shape(shape))
@@ -120,7 +131,14 @@ def stored_part(weight: StoredWeight, part: str, values: Tensor) -> Tensor:
         if part in SCALARS and weight.scheme.reciprocal:
             values = values.reciprocal()
         values = DIALECTS[weight.scheme.dialect].store_part(weight, part, values)
+        if _holds_exponents_as_floats(weight, part):
+            values = values.view(torch.float8_e8m0fnu)
     return _with_dtype(values, TORCH_DTYPES[weight.parts[part].dtype])
+
+
+def _holds_exponents_as_floats(weight: StoredWeight, part: str) -> bool:
+    is_exponent = part == "block_scales" and weight.format is not None and weight.format.coding.scale_type == "e8m0"
+    return is_exponent and weight.parts[part].dtype in FLOAT_DTYPES
 
 
 def _piece(weights: Sequence[StoredWeight], part: str, values: Tensor, placed: Placed, experts: range | None) -> Piece:

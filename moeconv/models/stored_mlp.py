@@ -129,6 +129,11 @@ class StoredMlp:
         return mlp_values.input_scale_pieces(self, first, down, placed)
 
 
+def stacks_any_scheme(stacking: Stacking) -> bool:
+    """Whether each projection's stack is the `weight` of a module, beside which the engines look for its scales."""
+    return stacking.gate is not None and not stacking.flat and all(name.endswith(".weight") for name in stacking.names)
+
+
 def _storage(weight: StoredWeight) -> tuple[Coding | None, list[str]]:
     dtypes = [tensor.dtype for part, tensor in weight.parts.items() if part != "input_scale"]
     return weight.scheme.format.coding if weight.scheme else None, dtypes

@@ -27,7 +27,7 @@ from moeconv.publishing.provenance import (
 from moeconv.publishing.replacement import replaced_files, rival_files
 from moeconv.publishing.upload import Changes, Destination, RepoContents
 from moeconv.report import MIN_TOKENS, Evaluation, Report, is_inconclusive
-from moeconv.storage.checkpoint import CONFIG, INDEX
+from moeconv.storage.file_layouts import file_layout_of
 from moeconv.storage.files import Files
 from moeconv.storage.hub import is_hub_id, locate
 from moeconv.storage.links import untrusted_links
@@ -36,7 +36,7 @@ from moeconv.storage.records import read_evaluation, read_report
 from moeconv.storage.side_files import CHOSEN_RECIPE, RESCALING, side_files
 from moeconv.verification.api import Verification, verify
 
-_DESCRIPTIONS = (CONFIG, INDEX, QUANT_FILE, CHOSEN_RECIPE, RESCALING, REPORT, EVALUATION)
+_DESCRIPTIONS = (QUANT_FILE, CHOSEN_RECIPE, RESCALING, REPORT, EVALUATION)
 
 
 @dataclass(frozen=True)
@@ -129,7 +129,9 @@ def push(
     reachable = _check_access(destination, dry_run, progress)
 
     files = locate(model)
-    uploads: dict[str, Path | bytes] = {name: _own_file(files, name) for name in _DESCRIPTIONS if name in files.sizes}
+    layout = file_layout_of(files.sizes)
+    descriptions = [name for name in (layout.config, layout.index, *_DESCRIPTIONS) if name in files.sizes]
+    uploads: dict[str, Path | bytes] = {name: _own_file(files, name) for name in descriptions}
     try:
         subject = open_model(model, family=family)
     except Malformed as error:
@@ -179,7 +181,7 @@ def push(
 
     def changes_to(current: RepoContents) -> Changes:
         text = card_to_publish(card, source_card, current, force)
-        return Changes({CARD: text.encode()}, replaced_files(current, uploads))
+        return Changes({CARD: text.encode()}, replaced_files(current, uploads, layout))
 
     commit = None
     changes = changes_to(contents)

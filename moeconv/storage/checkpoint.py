@@ -7,13 +7,12 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from moeconv.errors import Malformed, MoeconvError, listing
+from moeconv.storage.file_layouts import FILE_LAYOUTS, TRANSFORMERS, FileLayout, file_layout_of
 from moeconv.storage.files import Files
 from moeconv.storage.header import TensorInfo, read_header
 from moeconv.storage.limits import MAX_TENSORS
 
-CONFIG = "config.json"
-INDEX = "model.safetensors.index.json"
-SINGLE_SHARD = "model.safetensors"
+CONFIG = TRANSFORMERS.config
 ADAPTER_CONFIG = "adapter_config.json"
 _NUMBERED = re.compile(r"(.*-)(\d{1,6})(-of-(\d{1,6})\.safetensors)")
 
@@ -27,6 +26,7 @@ class Checkpoint:
     shards: list[str]
     tensors: dict[str, TensorInfo]
     index: dict[str, str] = field(default_factory=dict)
+    layout: FileLayout = TRANSFORMERS
 
     @property
     def nbytes(self) -> int:
@@ -36,13 +36,14 @@ class Checkpoint:
 def open_checkpoint(files: Files) -> Checkpoint:
     """Read the config and every shard's header. A missing, damaged or contradictory file raises `Malformed`."""
     _refuse_adapter(files)
-    if CONFIG not in files.sizes:
+    layout = file_layout_of(files.sizes)
+    if layout.config not in files.sizes:
         raise Malformed(
             "file-missing", CONFIG, f"{files.label} has no {CONFIG}. Give the folder that holds a finished model."
         )
-    config = files.read_json(CONFIG)
-    index = _read_index(files) if INDEX in files.sizes else {}
-    shards = sorted(set(index.values())) or _unindexed_shards(files)
+    config = files.read_json(layout.config)
+    index = _read_index(files, layout.index) if layout.index in files.sizes else {}
+    shards = sorted(set(index.values())) or _unindexed_shards(files, layout)
     missing = [shard for shard in shards if shard not in files.sizes]
     if missing:
         raise Malformed(
@@ -55,10 +56,10 @@ def open_checkpoint(files: Files) -> Checkpoint:
         raise Malformed(
             "index-mismatch",
             absent,
-            f"{files.show(INDEX)} lists {listing(absent)}, which {index[absent[0]]} does not hold. "
+            f"{files.show(layout.index)} lists {listing(absent)}, which {index[absent[0]]} does not hold. "
             "Download or save the model again.",
         )
-    return Checkpoint(files, config, shards, tensors, index)
+    return Checkpoint(files, config, shards, tensors, index, layout)
 
 
 def _read_headers(files: Files, shards: list[str]) -> dict[str, TensorInfo]:
@@ -95,28 +96,34 @@ def _refuse_adapter(files: Files) -> None:
         )
 
 
-def _read_index(files: Files) -> dict[str, str]:
-    index = files.read_json(INDEX).get("weight_map")
+def _read_index(files: Files, file_name: str) -> dict[str, str]:
+    index = files.read_json(file_name).get("weight_map")
     if not isinstance(index, dict) or not index or not all(isinstance(name, str) for name in index.values()):
         raise Malformed(
-            "file-damaged", INDEX, f"{files.show(INDEX)} has no usable weight_map. Download or save it again."
+            "file-damaged", file_name, f"{files.show(file_name)} has no usable weight_map. Download or save it again."
         )
     for shard in set(index.values()):
         path = PurePosixPath(shard)
         if path.is_absolute() or ".." in path.parts:
             raise Malformed(
-                "path-escapes", shard, f"{files.show(INDEX)} names {shard}, a path out of the folder. Do not trust it."
+                "path-escapes",
+                shard,
+                f"{files.show(file_name)} names {shard}, a path out of the folder. Do not trust it.",
             )
     return index
 
 
-def _unindexed_shards(files: Files) -> list[str]:
+def _unindexed_shards(files: Files, layout: FileLayout) -> list[str]:
     """Return the shards of a checkpoint that has no index. A numbered series is returned whole, gaps included."""
-    if SINGLE_SHARD in files.sizes:
-        return [SINGLE_SHARD]
+    if layout.single_shard in files.sizes:
+        return [layout.single_shard]
     present = [name for name in files.sizes if name.endswith(".safetensors") and "/" not in name]
+    if layout.is_among(files.sizes) and any(other.is_among(files.sizes) for other in FILE_LAYOUTS if other != layout):
+        present = list(filter(layout.is_shard, present))
     if not present and not any(name.endswith((".bin", ".pt", ".pth", ".gguf")) for name in files.sizes):
-        raise Malformed("file-missing", SINGLE_SHARD, f"{files.label} has no weights. Download or copy it again.")
+        raise Malformed(
+            "file-missing", layout.single_shard, f"{files.label} has no weights. Download or copy it again."
+        )
     if not present:
         raise MoeconvError(
             f"{files.label} has no .safetensors file. moeconv does not read pickled weights (.bin, .pt): "

@@ -8,6 +8,7 @@ from huggingface_hub import errors as hub_errors
 
 from moeconv.errors import MoeconvError
 from moeconv.storage.checkpoint import ADAPTER_CONFIG, CONFIG
+from moeconv.storage.file_layouts import MISTRAL
 from moeconv.storage.files import Files
 from moeconv.storage.hub_cache import remove_from_cache
 from moeconv.storage.hub_requests import download, list_files, read_range
@@ -95,7 +96,8 @@ def locate_on_hub(repo: str, revision: str | None) -> HubFiles:
 
 def _pinned_snapshot(repo: str, revision: str | None) -> Path:
     """Download the config, which pins the revision to a commit. With no connection this falls back on the cache."""
-    for name in (CONFIG, ADAPTER_CONFIG):  # An adapter is located too, so that it is refused with its own remedy.
+    # An adapter is located too, so that it is refused with its own remedy.
+    for name in (CONFIG, ADAPTER_CONFIG, MISTRAL.config):
         with suppress(hub_errors.RemoteEntryNotFoundError):
             return download(repo, name, revision).parent
     raise MoeconvError(f"{repo} has no {CONFIG}. Give the repository that holds a finished model.")

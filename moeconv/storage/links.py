@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from moeconv.storage.checkpoint import CONFIG, Checkpoint
+from moeconv.storage.checkpoint import Checkpoint
 from moeconv.storage.file_kinds import is_secret
 from moeconv.storage.hub_cache import cache_of_blob
 
@@ -14,7 +14,7 @@ def untrusted_links(checkpoint: Checkpoint) -> set[str]:
     """The files that lead to a secret, or out of the folder to anything but the model's own files."""
     folder = checkpoint.files.folder.resolve()
     # A source may be made of links into the Hub's cache, or into the folder that a model was saved in.
-    stored = [_target(folder / name) for name in (CONFIG, *checkpoint.shards)]
+    stored = [_target(folder / name) for name in (checkpoint.layout.config, *checkpoint.shards)]
     caches = {cache_of_blob(path) for path in stored} - {None}
     origins = {path.parent for path in stored}
 

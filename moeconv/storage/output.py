@@ -1,7 +1,7 @@
 """The output folder.
 
 Work goes on in a hidden staging folder inside it, where it survives a kill. The finished files then move up, and
-`config.json` appears last, so that an unfinished output never looks like a model.
+the config appears last, so that an unfinished output never looks like a model.
 """
 
 import errno
@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from moeconv.errors import GateError, Malformed, MoeconvError, listing
-from moeconv.storage.checkpoint import CONFIG, INDEX
+from moeconv.storage.file_layouts import FILE_LAYOUTS, TRANSFORMERS, FileLayout
 from moeconv.storage.files import Files, parse_json
 from moeconv.storage.journal import read_journals, sync
 from moeconv.units import show_size
@@ -24,6 +24,7 @@ from moeconv.units import show_size
 REPORT = "moeconv-report.json"
 EVALUATION = "moeconv-eval.json"
 REPORT_PAGE = "moeconv-report.html"
+_CONFIGS = {layout.config for layout in FILE_LAYOUTS}
 _STAGING = ".moeconv-partial"
 # These lie in the staging folder, whose hidden files are never published.
 _PENDING_CONFIG = ".config-pending"
@@ -53,7 +54,7 @@ class Output:
 
     def finished_report(self) -> dict[str, Any]:
         """Return the stored report of the finished conversion in the folder. It is empty if there is none."""
-        if not (self.folder / CONFIG).exists():
+        if not self._has_config():
             return {}
         return _read_or_empty(self.folder / REPORT)
 
@@ -73,13 +74,13 @@ class Output:
                 f"The output {self.folder} holds something else: {listing(sorted(foreign))}. "
                 "Move that away, or choose a new or empty folder with -o."
             )
-        if CONFIG in present and not (self.overwrite or replacing):
+        if present & _CONFIGS and not (self.overwrite or replacing):
             raise MoeconvError(
                 f"The output {self.folder} holds an earlier conversion. "
                 "Pass --overwrite to replace it, or choose another folder with -o."
             )
         # The config is removed first, so that a half-removed model does not look whole.
-        return sorted(present, key=lambda name: name != CONFIG)
+        return sorted(present, key=lambda name: name not in _CONFIGS)
 
     @contextmanager
     def claimed(self, needed_bytes: int) -> Iterator[None]:
@@ -128,10 +129,10 @@ class Output:
         if needed_bytes - allocated > self.free_bytes():
             raise OSError(errno.ENOSPC, "")  # `claimed` explains it.
 
-    def publish(self, config: bytes) -> None:
-        """Replace any earlier output with the staged files, and then write `config.json`."""
+    def publish(self, config: bytes, layout: FileLayout = TRANSFORMERS) -> None:
+        """Replace any earlier output with the staged files, and then write the config."""
         old = self.check(replacing=True)
-        new = sorted((path.name for path in self.staging.glob("[!.]*")), key=lambda name: name == INDEX)
+        new = sorted((path.name for path in self.staging.glob("[!.]*")), key=lambda name: name == layout.index)
         files = [*_files_under(self.folder, old), *_files_under(self.staging, new)]
         pending_config = self.staging / _PENDING_CONFIG
         moving = self.staging / _MOVING
@@ -146,12 +147,15 @@ class Output:
         for name in new:
             (self.staging / name).rename(self.folder / name)
         sync(self.folder)
-        pending_config.rename(self.folder / CONFIG)
+        pending_config.rename(self.folder / layout.config)
         sync(self.folder)
         self.clear_staging()
 
     def clear_staging(self) -> None:
         _remove(self.staging)
+
+    def _has_config(self) -> bool:
+        return any((self.folder / name).exists() for name in _CONFIGS)
 
     def _own_files(self) -> set[str]:
         """Return the paths in the folder that moeconv wrote, going by its report and by an interrupted `publish`."""
@@ -173,7 +177,7 @@ class Output:
         new = _listed(moving, "new")
         if not new:
             return
-        if not (self.folder / CONFIG).exists():
+        if not self._has_config():
             for path in self.folder.glob("*"):
                 if path.name in new and not (self.staging / path.name).exists():
                     path.rename(self.staging / path.name)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from moeconv.storage.checkpoint import SINGLE_SHARD
+from moeconv.storage.file_layouts import TRANSFORMERS, FileLayout
 from moeconv.storage.header import ITEM_BYTES, TensorInfo
 from moeconv.storage.limits import MAX_HEADER_BYTES
 
@@ -53,14 +53,14 @@ class ShardPlan:
         return sum(shard.nbytes for shard in self.shards)
 
     def index(self) -> dict[str, Any]:
-        """Return the content of `model.safetensors.index.json`."""
+        """Return the content of the index file."""
         return {
             "metadata": {"total_size": sum(tensor.nbytes for tensor in self.tensors.values())},
             "weight_map": {name: self.tensors[name].file for name in sorted(self.tensors)},
         }
 
 
-def plan_shards(groups: Sequence[SameShard], max_bytes: int | None) -> ShardPlan:
+def plan_shards(groups: Sequence[SameShard], max_bytes: int | None, layout: FileLayout = TRANSFORMERS) -> ShardPlan:
     """Fill shards with the groups, in order. A shard exceeds `max_bytes` only when a single group does.
 
     Very many small tensors start a new shard sooner, because safetensors refuses a header over its limit.
@@ -69,8 +69,7 @@ def plan_shards(groups: Sequence[SameShard], max_bytes: int | None) -> ShardPlan
     shards = []
     placed: dict[str, TensorInfo] = {}
     for number, tensors in enumerate(contents, 1):
-        name = f"model-{number:05}-of-{len(contents):05}.safetensors" if len(contents) > 1 else SINGLE_SHARD
-        shard, placed_here = _lay_out(name, tensors)
+        shard, placed_here = _lay_out(layout.shard_name(number, len(contents)), tensors)
         shards.append(shard)
         placed |= placed_here
     return ShardPlan(shards, placed)

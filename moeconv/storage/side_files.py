@@ -7,7 +7,8 @@ from pathlib import PurePosixPath
 
 from moeconv.errors import listing
 from moeconv.storage import file_kinds as kinds
-from moeconv.storage.checkpoint import CONFIG, INDEX, Checkpoint
+from moeconv.storage.checkpoint import Checkpoint
+from moeconv.storage.file_layouts import FILE_LAYOUTS
 from moeconv.storage.files import LFS_POINTER, Files, refuse_lfs_pointer
 from moeconv.storage.links import untrusted_links
 from moeconv.storage.needed_files import needed_files
@@ -17,14 +18,14 @@ UNPACK_RECORD = "moeconv-unpack.json"
 RESCALING = "moeconv-rescaling.json"
 CHOSEN_RECIPE = "moeconv-recipe.toml"
 # Each command writes or uploads these itself where they apply, so nobody misses them.
-_REWRITTEN = {CONFIG, INDEX, "hf_quant_config.json", REPORT, REPORT_PAGE, EVALUATION, UNPACK_RECORD, CHOSEN_RECIPE}
+_REWRITTEN = {"hf_quant_config.json", REPORT, REPORT_PAGE, EVALUATION, UNPACK_RECORD, CHOSEN_RECIPE}
 # These describe the source's weights, and would contradict the new ones.
 _STALE = {
     *_REWRITTEN,
     "quantization_config.json",
     "quantize_config.json",
     "recipe.yaml",
-    "params.json",  # makes the engines look for Mistral's consolidated weights
+    *(layout.config for layout in FILE_LAYOUTS),  # the other layout's makes the engines look for its weights
 }
 _MOST_NAMED = 20
 
@@ -40,7 +41,8 @@ def side_files(checkpoint: Checkpoint, include: str | Sequence[str] = ()) -> Sid
     files = checkpoint.files
     globs = [include] if isinstance(include, str) else list(include)
     names = files.sizes.keys() - set(checkpoint.shards)
-    links = (untrusted_links(checkpoint) & names) - _REWRITTEN
+    rewritten = {*_REWRITTEN, checkpoint.layout.config, checkpoint.layout.index}
+    links = (untrusted_links(checkpoint) & names) - rewritten
     candidates = {name for name in names - links if not _contradicts_new_weights(name)}
     needed = needed_files(checkpoint, candidates) | (candidates & {RESCALING})
 
@@ -60,7 +62,7 @@ def side_files(checkpoint: Checkpoint, include: str | Sequence[str] = ()) -> Sid
             f"Left behind, as links that lead out of the model's folder or to nothing that may be copied: "
             f"{_named(unfollowed)}. Put the files themselves in the folder if the model needs them."
         )
-    left = names - copied - links - contradicting - secrets - _REWRITTEN
+    left = names - copied - links - contradicting - secrets - rewritten
     if left:
         notices.append(
             f"Left behind, as no part of the model: {_named(_collapsed(left, copied))}. Pass --include GLOB for more."

@@ -18,7 +18,7 @@ FORMATS_AND_DIALECTS = sorted(
         (name, scheme.dialect)
         for name, fmt in FORMATS.items()
         for scheme in schemes_of(fmt)
-        if any(ENGINES[engine].scheme_rule(scheme).loads for engine in SERVING_ENGINES)
+        if not scheme.read_only and any(ENGINES[engine].scheme_rule(scheme).loads for engine in SERVING_ENGINES)
     }
 )
 ATTENTION = "model.layers.0.self_attn.kv_a_proj_with_mqa"  # 192 rows, so it ends in a partial block

@@ -35,6 +35,12 @@ class Release:
     def matching(self, pattern):
         return [name for name in self.tensors if re.search(pattern, name)]
 
+    def unquantized(self):
+        """The tensors that are no part of a quantized weight."""
+        modules = {name.removesuffix(".weight") for name in self.values}
+        modules |= {module.rpartition(".")[0] for module in modules if ".shard_" in module}
+        return {name: tensor for name, tensor in self.tensors.items() if name.rpartition(".")[0] not in modules}
+
     def rename(self, pattern, replacement):
         self.tensors = {re.sub(pattern, replacement, name): tensor for name, tensor in self.tensors.items()}
 
@@ -240,6 +246,8 @@ def kimi_k3(zoo):
 
 def minimax_m3(zoo):
     release = from_zoo(zoo, "minimax_m3_vl")
+    for name in release.matching("e_score_correction_bias$"):
+        release.tensors[name] = release.tensors[name].float()
     release.text_config.update(
         hidden_act="swigluoai",
         moe_layer_freq=[1] * LAYERS,

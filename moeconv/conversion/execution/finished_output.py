@@ -5,7 +5,6 @@ from moeconv.conversion.planning.plan import Plan
 from moeconv.errors import MoeconvError, listing
 from moeconv.progress import Progress
 from moeconv.report import Report
-from moeconv.storage.checkpoint import CONFIG
 from moeconv.storage.checksums import matches_checksum
 from moeconv.storage.files import Files
 from moeconv.storage.output import REPORT, Output
@@ -37,9 +36,10 @@ def finished_report(output: Output, plan: Plan, planned: Report, ranks: Ranks, p
 
 def _damaged_files(output: Output, plan: Plan, planned: Report, stored: Report) -> list[str]:
     damaged = []
-    if (output.folder / CONFIG).read_bytes() != plan.configs[CONFIG]:
-        damaged.append(CONFIG)
-    for name in sorted({*planned.files, *stored.files} - {CONFIG, REPORT, _MODEL_CARD}):
+    config = plan.model.checkpoint.layout.config
+    if (output.folder / config).read_bytes() != plan.configs[config]:
+        damaged.append(config)
+    for name in sorted({*planned.files, *stored.files} - {config, REPORT, _MODEL_CARD}):
         checksum = stored.checksums.get(name)
         if checksum is None or not matches_checksum(output.folder, name, checksum):
             damaged.append(name)

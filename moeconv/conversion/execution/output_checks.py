@@ -22,10 +22,11 @@ from moeconv.models.families.structure import MlpSpec
 from moeconv.models.model import Model, read_model
 from moeconv.progress import Progress
 from moeconv.report import Report
-from moeconv.storage.checkpoint import CONFIG, Checkpoint
+from moeconv.storage.checkpoint import Checkpoint
 from moeconv.storage.files import Files, ReplacedFiles
 from moeconv.verification.checkpoint.findings import Finding, Findings
 from moeconv.verification.checkpoint.headers import check_headers
+from moeconv.verification.checkpoint.side_files import check_side_files
 from moeconv.verification.checkpoint.structure import check_structure
 from moeconv.verification.checks.kernel_check import KernelCheck
 
@@ -38,7 +39,7 @@ if TYPE_CHECKING:
 # The serve command carries the flag that avoids the first, and the report records the source's dtype for the second.
 _SETTLED = ("shared-expert-fusion", "routing-bias-narrowed")
 # Copying one file mends these afterwards, so they do not stop a conversion that may take hours.
-_SIDE_FILE_FAULTS = ("processor-missing", "file-damaged")
+_SIDE_FILE_FAULTS = ("processor-missing", "file-damaged", "tokenizer-truncates", "tokens-beyond-embeddings")
 # Rare weights look like this with no mistake behind it, and a faithful conversion of them is allowed.
 _IMPLAUSIBLE = "weights-implausible"
 
@@ -99,6 +100,7 @@ class StandardChecks(OutputChecks):
     def check_plan(self, plan: Plan, report: Report) -> Report:
         if plan.dialect == "packed":  # no engine loads it, so only the model's own tensors count
             check_structure(self._source, self._findings)
+            check_side_files(self._source, self._findings)
             return self._apply_findings(report)
         self._planned_model = _planned_model(plan)
         self._target_engines, compatibility = check_headers(self._planned_model, self._findings, self._engine)
@@ -129,7 +131,13 @@ class StandardChecks(OutputChecks):
                 )
 
     def check_values(self, report: Report, staged: StagedOutput) -> Report:
-        from moeconv.verification.checkpoint.input_scales import check_input_scales
+        from moeconv.verification.checkpoint.input_scales import (
+            check_down_input_scales,
+            check_input_scales,
+            check_linear_input_scales,
+        )
+        from moeconv.verification.checkpoint.joined_scales import check_joined_scales
+        from moeconv.verification.checkpoint.kv_scales import check_kv_scales
         from moeconv.verification.checkpoint.siblings import MlpSizes, check_expert_sizes
 
         model = self._model_in(staged.folder)
@@ -144,7 +152,12 @@ class StandardChecks(OutputChecks):
                 sizes.append(MlpSizes(mlp, _root_mean_squares(mlp, outcomes)))
                 if outcomes[0].input_origin == INHERITED:
                     check_input_scales(model, layer, mlp, self._findings)
+                    check_down_input_scales(model, layer, sizes[-1], self._findings)
         check_expert_sizes(sizes, model, self._findings)
+        # Linears may have kept the source's scales. These checks read only scalars.
+        check_linear_input_scales(model, self._findings)
+        check_joined_scales(model, self._findings)
+        check_kv_scales(model, self._findings)
         return self._apply_findings(report)
 
     def _model_in(self, folder: Path) -> Model | None:
@@ -203,14 +216,16 @@ class EveryValueChecks(StandardChecks):
             return report
         no_kernel = KernelCheck("weights", CPU, KernelChoice(), Progress())
         Sweep(model, self._findings, CPU, no_kernel, staged.budget).run(staged.progress)
-        return self._apply_findings(report, tolerated=_SIDE_FILE_FAULTS)
+        # `ZeroCheck` has refused every dead tensor but an output projection that is switched off.
+        return self._apply_findings(report, tolerated=(*_SIDE_FILE_FAULTS, "tensor-dead"))
 
 
 def _planned_model(plan: Plan) -> Model:
     """Read the output as a model, from the configs and headers that the plan holds."""
     files = ReplacedFiles(plan.model.checkpoint.files, plan.configs)
     files.sizes = {name: files.sizes[name] for name in (*plan.side_files, *plan.configs)}
-    checkpoint = Checkpoint(files, json.loads(plan.configs[CONFIG]), [], plan.shards.tensors)
+    layout = plan.model.checkpoint.layout
+    checkpoint = Checkpoint(files, json.loads(plan.configs[layout.config]), [], plan.shards.tensors, layout=layout)
     return read_model(checkpoint, plan.model.family)
 
 

@@ -9,7 +9,6 @@ from moeconv.engines.registry import serve_commands
 from moeconv.models.model import Model
 from moeconv.progress import Progress
 from moeconv.report import Change, Check, LayerReport, Report, Source
-from moeconv.storage.checkpoint import INDEX
 from moeconv.storage.output import REPORT
 from moeconv.verification.checks.kernel_check import KernelCheck
 from moeconv.version import versions
@@ -29,7 +28,7 @@ def planned_report(plan: Plan, command: str, output: Path) -> Report:
         versions=versions(),
         warnings=plan.warnings,
         serve=serve_commands(plan.serve_flags, str(output)),
-        files=sorted({*shards, *plan.side_files, *plan.configs, INDEX, REPORT}),
+        files=sorted({*shards, *plan.side_files, *plan.configs, plan.model.checkpoint.layout.index, REPORT}),
     )
 
 

@@ -15,6 +15,7 @@ from moeconv.conversion.outcome import ESTIMATED, INHERITED, MEASURED, Outcome, 
 from moeconv.conversion.planning.plan import Plan
 from moeconv.conversion.planning.work import ExpertsWork, LinearsWork, WorkItem
 from moeconv.errors import Malformed, MoeconvError
+from moeconv.models.dialects.stored import StoredWeight
 from moeconv.models.experts import ExpertWeights
 from moeconv.models.families.structure import MlpSpec
 from moeconv.models.input_bounds import down_input_bound, estimated_scale, input_bound
@@ -23,7 +24,7 @@ from moeconv.numerics.deviation import Deviation
 from moeconv.numerics.formats import Format
 from moeconv.numerics.quantizer import Quantizer
 from moeconv.numerics.tensor import Matrices, QuantizedTensor, dequantize
-from moeconv.storage.header import TensorInfo, span_of
+from moeconv.storage.header import TensorInfo, rows_of, span_of
 from moeconv.storage.spans import Written, is_finite, read_chunks, write_chunks
 from moeconv.storage.tensors import CPU, read_stack, write_stack
 from moeconv.verification.checks.kernel_check import KernelCheck
@@ -100,6 +101,14 @@ class Worker:
             if "input_scale" in target.parts:
                 pieces += scalar_pieces([target], "input_scale", input_scales[index], placed)
         return ItemResult(self.write(pieces), outcome)
+
+    def decode_rows(self, table: StoredWeight, band: range) -> ItemResult:
+        rows = load_matrices(self.plan.model.folder, [table.rows(band)], self.device)
+        with self._computing:
+            self.checks.require_decodable({table.name: rows}, _describe_linear)
+            values = _decode_to_bf16(rows, table.name)
+        place = rows_of(self.plan.shards.tensors[table.name], band.start, band.stop)
+        return ItemResult(self.write([([place], values)]))
 
     def convert_experts(self, work: ExpertsWork, expert_range: range) -> ItemResult:
         with self._uploading if self.device.type == "cuda" else nullcontext():

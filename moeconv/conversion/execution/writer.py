@@ -17,7 +17,6 @@ from moeconv.conversion.execution.worker import Worker
 from moeconv.errors import MoeconvError
 from moeconv.models.budget import Budget
 from moeconv.report import Coverage, Report
-from moeconv.storage.checkpoint import CONFIG, INDEX
 from moeconv.storage.checksums import file_checksums
 from moeconv.storage.journal import Entry, Journal, read_journals
 from moeconv.storage.output import REPORT, Output, json_bytes
@@ -141,19 +140,20 @@ class CheckpointWriter:
     def _publish(self, report: Report, filled: FilledShards) -> Report:
         plan = self.job.plan
         checkpoint = plan.model.checkpoint
+        layout = checkpoint.layout
         staging_folder = self.output.staging
         checkpoint.files.fetch(plan.side_files)
         for name in plan.side_files:
             (staging_folder / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(checkpoint.files.folder / name, staging_folder / name)
-        checkpoint.files.stamps.require_unchanged([CONFIG, *checkpoint.shards, *plan.side_files])
+        checkpoint.files.stamps.require_unchanged([layout.config, *checkpoint.shards, *plan.side_files])
 
-        documents = plan.configs | filled.documents | {INDEX: json_bytes(plan.shards.index())}
-        config = documents.pop(CONFIG)  # it appears last, because it makes a folder look finished
+        documents = plan.configs | filled.documents | {layout.index: json_bytes(plan.shards.index())}
+        config = documents.pop(layout.config)  # it appears last, because it makes a folder look finished
         for name, data in documents.items():
             (staging_folder / name).write_bytes(data)
-        checksums = file_checksums(staging_folder, set(report.files) - {CONFIG, REPORT}, filled.results.written)
+        checksums = file_checksums(staging_folder, set(report.files) - {layout.config, REPORT}, filled.results.written)
         report = replace(report, checksums=checksums)
         (staging_folder / REPORT).write_bytes(json_bytes(report.to_dict()))
-        self.output.publish(config)
+        self.output.publish(config, layout)
         return report

@@ -1,15 +1,15 @@
-"""Writes the output's `config.json`, and its dialect's own files."""
+"""Writes the output's config, and its dialect's own files."""
 
 from moeconv.conversion.planning.work import Work
 from moeconv.engines.registry import ENGINES
 from moeconv.errors import listing
-from moeconv.models.dialects.dialect import Contents
+from moeconv.models.dialects.dialect import Config, Contents
+from moeconv.models.dialects.native import Native, with_experts
 from moeconv.models.dialects.registry import DIALECTS, with_quantization_config
 from moeconv.models.dialects.scheme import StorageScheme
 from moeconv.models.dialects.skip_list import skip_list
 from moeconv.models.dialects.stored import KV_CACHE_SCALES
 from moeconv.models.model import Model
-from moeconv.storage.checkpoint import CONFIG
 from moeconv.storage.output import json_bytes
 
 
@@ -23,12 +23,37 @@ def quantized_configs(
     skip = skip_list(written, _further_skip_entries(model, dialect.name, quantized))
     contents = Contents(modules, skip, model.config.dtype, power_of_two)
     config = dialect.declare(contents)
-    files = {CONFIG: with_quantization_config(model.checkpoint.config, config), **dialect.extra_files(config, contents)}
+    if dialect.name == Native.name:
+        config = with_experts(config, model.family.name, next(iter(modules)))
+    files = {model.checkpoint.layout.config: _model_config(model, config), **dialect.extra_files(config, contents)}
     return {name: json_bytes(value) for name, value in files.items()}
 
 
+def configs_with_experts(model: Model, experts: StorageScheme) -> dict[str, bytes]:
+    """The source's config, for an output that differs from it only in the scheme of its routed experts."""
+    assert model.quantization is not None, "only a quantized source has a config to keep"
+    config = with_experts(model.quantization.config, model.family.name, experts)
+    return {model.checkpoint.layout.config: json_bytes(_model_config(model, config))}
+
+
 def unquantized_configs(model: Model) -> dict[str, bytes]:
-    return {CONFIG: json_bytes(with_quantization_config(model.checkpoint.config, None))}
+    return {model.checkpoint.layout.config: json_bytes(_model_config(model, None))}
+
+
+def _model_config(model: Model, quantization: Config | None) -> Config:
+    """Only a quantized output keeps its source's quantized lookup tables, and it says how they are stored."""
+    tables = {weight.scheme for weight in model.weights.values() if weight.scheme and weight.is_table}
+    if quantization is not None:
+        quantization = quantization | {key: value for scheme in tables for key, value in scheme.config.items()}
+    config = with_quantization_config(model.checkpoint.config, quantization)
+    language_model = config["text_config"] if isinstance(config.get("text_config"), dict) else config
+    for scheme in tables:
+        for key, value in scheme.model_config.items():
+            if quantization is None:
+                language_model.pop(key, None)
+            else:
+                language_model[key] = value
+    return config
 
 
 def kv_cache_scales(model: Model) -> list[str]:

@@ -4,20 +4,24 @@ from collections import defaultdict
 from dataclasses import replace
 
 from moeconv.conversion.planning.configs import (
+    configs_with_experts,
     kv_cache_scales,
     kv_cache_warnings,
     quantized_configs,
     unquantized_configs,
 )
 from moeconv.conversion.planning.dialect_choice import DialectChoice, Scope, choose_dialect
+from moeconv.conversion.planning.mixes import InPlace, ways_in_place
 from moeconv.conversion.planning.plan import Plan, assemble, with_copies
 from moeconv.conversion.planning.selection import Assignment
 from moeconv.conversion.planning.serving import engines_that_build_mtp_unquantized, plan_serving
-from moeconv.conversion.planning.targets import decode_rest, quantized_mlp
+from moeconv.conversion.planning.targets import chunked_weights, decode_rest, decode_tables, quantized_mlp
 from moeconv.conversion.planning.work import ExpertsWork, LinearsWork, Work, planned_weight
-from moeconv.errors import MoeconvError
+from moeconv.errors import MoeconvError, listing
+from moeconv.models.dialects.native import Native
 from moeconv.models.dialects.scheme import StorageScheme
 from moeconv.models.dialects.stored import StoredWeight
+from moeconv.models.families.structure import Layer, MlpSpec
 from moeconv.models.fused_modules import list_fused_modules
 from moeconv.models.model import Model
 from moeconv.models.stored_mlp import StoredMlp
@@ -26,15 +30,35 @@ from moeconv.models.stored_mlp import StoredMlp
 def plan_dequantization(model: Model, max_shard_size: int | str | None) -> Plan:
     _require_quantized(model)
     dropped = kv_cache_scales(model)
-    works = with_copies(model.checkpoint, decode_rest(model, []), dropped)
-    return assemble(model, works, unquantized_configs(model), max_shard_size, kv_cache_warnings(dropped))
+    works = with_copies(model.checkpoint, decode_rest(model, []) + decode_tables(model), dropped)
+    warnings = kv_cache_warnings(dropped)
+    if chunked := chunked_weights(model):
+        warnings.append(
+            f"The rows of {listing(chunked)} stay in the order of their training ranks. The engines may undo that "
+            "order only in the source's format, so do not serve this output."
+        )
+    # Such a table's scheme has no setting with which a config could choose another.
+    tables = [weight for weight in model.weights.values() if weight.is_table]
+    fixed = [table.name for table in tables if table.scheme and not table.scheme.model_config]
+    if fixed:
+        warnings.append(f"The engines load {listing(fixed)} only in the source's format, so do not serve this output.")
+    return assemble(model, works, unquantized_configs(model), max_shard_size, warnings)
 
 
 def plan_conversion(model: Model, dialect: str | None, engine: str | None, max_shard_size: int | str | None) -> Plan:
     """Plan a move to this dialect, or to one that this engine loads. Every weight keeps its format."""
     _require_quantized(model)
+    if dialect in (None, Native.name) and (way := _published_way(model, engine)):
+        return _plan_in_place(model, way, engine, max_shard_size)
+    if chunked := chunked_weights(model):
+        raise MoeconvError(
+            f"{listing(chunked)} is stored by training rank, and the engines read it correctly only as it is. "
+            "Serve the model in its own dialect."
+        )
     assignments = [Assignment(fused, model.weights[fused.weights[0]].format) for fused in list_fused_modules(model)]
-    quantized = [(weight, weight.scheme.format) for weight in model.weights.values() if weight.scheme]
+    quantized = [(weight, weight.format) for weight in model.weights.values() if weight.format and not weight.is_table]
+    if not quantized:
+        raise MoeconvError("Only the lookup tables of this model are quantized. Use `moeconv quantize`.")
     routed_weights = {name for _, mlp in model.routed for name in mlp.all_weights()}
 
     formats = [item.format for item in assignments if item.format and item.fused.is_routed]
@@ -46,17 +70,13 @@ def plan_conversion(model: Model, dialect: str | None, engine: str | None, max_s
     works: list[Work] = []
     modules: dict[StorageScheme, list[str]] = defaultdict(list)
     for layer, mlp in model.routed:
-        source = model.stored(mlp)
         if fmt := model.weights[mlp.all_weights()[0]].format:
             modules[choice.schemes[fmt]].append(mlp.module)
-            if mlp.stacked:
-                require_splittable(source)
-                works.append(ExpertsWork(layer, source, quantized_mlp(model, mlp, choice.schemes[fmt])))
+            works += _moving_experts(model, layer, mlp, choice.schemes[fmt])
     for weight, fmt in quantized:
-        is_routed = weight.name in routed_weights
-        if len(weight.shape) == 2:
-            works.append(LinearsWork((weight,), (_moved_weight(weight, choice.schemes[fmt], is_routed),)))
-        if not is_routed:
+        if weight.name not in routed_weights:
+            if len(weight.shape) == 2:
+                works.append(LinearsWork((weight,), (_moved_weight(weight, choice.schemes[fmt], is_routed=False),)))
             modules[choice.schemes[fmt]].append(weight.module)
     dropped = kv_cache_scales(model)
     works = with_copies(model.checkpoint, works, dropped)
@@ -80,6 +100,52 @@ def plan_conversion(model: Model, dialect: str | None, engine: str | None, max_s
         dialect=choice.dialect,
     )
     return replace(plan, serve_flags=serving.flags)
+
+
+def _published_way(model: Model, engine: str | None) -> InPlace | None:
+    """A release in a form that no dialect has stays in it. At most its experts take the engine's own spelling."""
+    schemes = [weight.scheme for weight in model.weights.values() if weight.scheme and not weight.is_table]
+    formats = {model.stored(mlp).format for layer, mlp in model.routed if not layer.is_mtp}
+    fmt = formats.pop()
+    if formats or fmt is None or not any(scheme.read_only for scheme in schemes):
+        return None
+    in_mtp_layers = {model.stored(mlp).format for layer, mlp in model.routed if layer.is_mtp}
+    for way in ways_in_place(model, fmt):
+        if engine in (None, *way.choice.engines) and in_mtp_layers <= {None, way.mtp_experts.format}:
+            return way
+    return None
+
+
+def _plan_in_place(model: Model, way: InPlace, engine: str | None, max_shard_size: int | str | None) -> Plan:
+    main = way.choice.main_scheme
+    works: list[Work] = []
+    for layer, mlp in model.routed:
+        scheme = way.mtp_experts if layer.is_mtp else main
+        if model.stored(mlp).scheme not in (None, scheme):
+            works += _moving_experts(model, layer, mlp, scheme)
+    serving = plan_serving(model, [], way.choice, engine)
+    plan = assemble(
+        model,
+        with_copies(model.checkpoint, works),
+        configs_with_experts(model, main),
+        max_shard_size,
+        serving.warnings,
+        format=main.format_name,
+        dialect=main.dialect,
+    )
+    return replace(plan, serve_flags=serving.flags)
+
+
+def _moving_experts(model: Model, layer: Layer, mlp: MlpSpec, scheme: StorageScheme) -> list[Work]:
+    source, target = model.stored(mlp), quantized_mlp(model, mlp, scheme)
+    if not mlp.stacked:
+        return [
+            LinearsWork((weight,), (_moved_weight(weight, scheme, is_routed=True),)) for weight in source.own_weights()
+        ]
+    if source.has_input_scales and target.spec.stacked and source.scheme is scheme:
+        return []  # they are copied, which `ExpertsWork` does not do for input scales
+    require_splittable(source)
+    return [ExpertsWork(layer, source, target)]
 
 
 def require_splittable(stored: StoredMlp) -> None:

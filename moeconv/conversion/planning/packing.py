@@ -9,13 +9,12 @@ from moeconv.conversion.planning.work import CopyWork, PackWork, StackWork, Unpa
 from moeconv.errors import MoeconvError
 from moeconv.kernels.choice import KernelChoice
 from moeconv.kernels.packed_mlp import PackedMlp
-from moeconv.kernels.packed_model import CONFIG_FILES, PackedModel, packed_quantization_config, unpack_record
+from moeconv.kernels.packed_model import PackedModel, config_files, packed_quantization_config, unpack_record
 from moeconv.models.dialects.registry import with_quantization_config
 from moeconv.models.dialects.scheme import SCALARS
 from moeconv.models.model import Model
 from moeconv.models.stored_mlp import StoredMlp
 from moeconv.numerics.formats import Format
-from moeconv.storage.checkpoint import CONFIG
 from moeconv.storage.output import json_bytes
 from moeconv.storage.side_files import UNPACK_RECORD
 
@@ -24,7 +23,9 @@ def plan_packing(model: Model, choice: KernelChoice, max_shard_size: int | str |
     """Plan to pack a checkpoint without changing its codes."""
     model.require_understood()
     files = model.checkpoint.files
-    configs = {name: files.read(name, 0, files.sizes[name]) for name in CONFIG_FILES if name in files.sizes}
+    configs = {
+        name: files.read(name, 0, files.sizes[name]) for name in config_files(model.checkpoint) if name in files.sizes
+    }
     works = with_copies(model.checkpoint, [])
     format_name = _first_format_name(model.stored(mlp).format for _, mlp in model.routed)
     plain_copy = assemble(model, works, configs, max_shard_size, [], format=format_name)
@@ -54,8 +55,9 @@ def packed_plan(plan: Plan, choice: KernelChoice, max_shard_size: int | str | No
 
     assert choice.arch is not None, "`packing_choice` leaves no architecture open"
     quantization_config = packed_quantization_config(packed_mlps, choice.arch)
+    config = with_quantization_config(model.checkpoint.config, quantization_config)
     configs = {
-        CONFIG: json_bytes(with_quantization_config(model.checkpoint.config, quantization_config)),
+        model.checkpoint.layout.config: json_bytes(config),
         UNPACK_RECORD: json_bytes(unpack_record(packed_mlps, model.family, plan.configs)),
     }
     result = assemble(model, in_order(works), configs, max_shard_size, [], format=plan.format, dialect="packed")

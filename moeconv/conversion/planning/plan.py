@@ -46,7 +46,8 @@ def assemble(
 ) -> Plan:
     """Give every tensor that the works write its place in a shard."""
     max_bytes = None if max_shard_size is None else parse_size(max_shard_size)
-    shards = plan_shards([group for work in works for group in work.shard_groups()], max_bytes)
+    groups = [group for work in works for group in work.shard_groups()]
+    shards = plan_shards(groups, max_bytes, model.checkpoint.layout)
     return Plan(model, works, shards, configs, [*model.notices(), *warnings], format=format, dialect=dialect)
 
 

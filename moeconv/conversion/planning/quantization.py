@@ -1,10 +1,18 @@
 """Plans `quantize`."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from moeconv.conversion.planning.configs import kv_cache_scales, kv_cache_warnings, quantized_configs
+from moeconv.conversion.planning.configs import (
+    configs_with_experts,
+    kv_cache_scales,
+    kv_cache_warnings,
+    quantized_configs,
+)
 from moeconv.conversion.planning.dialect_choice import DialectChoice, Scope, choose_dialect
+from moeconv.conversion.planning.keeping import keep_in_a_mix, keep_in_place, open_linears
+from moeconv.conversion.planning.mixes import InPlace, quantized_linears, ways_in_place
 from moeconv.conversion.planning.plan import Plan, assemble, with_copies
 from moeconv.conversion.planning.selection import Assignment, assign_formats, routed_formats
 from moeconv.conversion.planning.serving import (
@@ -12,11 +20,13 @@ from moeconv.conversion.planning.serving import (
     engines_that_fuse_shared_experts,
     plan_serving,
 )
-from moeconv.conversion.planning.targets import decode_rest, quantized_mlp
-from moeconv.conversion.planning.work import ExpertsWork, LinearsWork, Work, planned_weight
+from moeconv.conversion.planning.targets import chunked_weights, decode_rest, quantized_mlp
+from moeconv.conversion.planning.work import CopyWork, ExpertsWork, LinearsWork, Work, planned_weight
 from moeconv.conversion.recipe import Recipe
+from moeconv.engines.registry import DEFAULT_TARGETS
 from moeconv.errors import MoeconvError, listing
 from moeconv.models.dialects.scheme import StorageScheme
+from moeconv.models.dialects.stored import StoredWeight
 from moeconv.models.fused_modules import FusedModules
 from moeconv.models.model import Model
 from moeconv.numerics.formats import Format, target_formats
@@ -26,11 +36,59 @@ def plan_quantization(model: Model, recipe: Recipe, max_shard_size: int | str | 
     """Raises `MoeconvError` if the recipe does not suit the model, or if no engine would load the result."""
     model.require_understood()
     assignments = assign_formats(model, recipe)
-    choice = _choose_dialect(model, recipe, assignments)
+    try:
+        _require_no_chunked_weights(model)
+        usual = _choose_dialect(model, recipe, assignments)
+    except MoeconvError:
+        in_place = keep_in_place(model, recipe, assignments, None)
+        if in_place is None:
+            raise
+        return _plan_in_place(model, recipe, assignments, in_place, max_shard_size)
+    if in_place := keep_in_place(model, recipe, assignments, usual):
+        return _plan_in_place(model, recipe, assignments, in_place, max_shard_size)
+    return _plan_with_new_config(model, recipe, assignments, usual, max_shard_size)
+
+
+def _plan_in_place(
+    model: Model, recipe: Recipe, assignments: list[Assignment], way: InPlace, max_shard_size: int | str | None
+) -> Plan:
+    main = way.choice.main_scheme
+    works = []
+    changed = []
+    for assignment in assignments:
+        fused = assignment.fused
+        if not fused.is_routed:
+            continue
+        scheme = way.mtp_experts if fused.layer.is_mtp else main
+        stored = model.weights[fused.weights[0]].scheme
+        if fused.layer.is_mtp and stored in (None, scheme):  # the source's skip list names unquantized ones already
+            continue
+        _require_widths(model, fused, scheme.format)
+        changed.append(replace(assignment, format=scheme.format))
+        works.append(_quantizing_work(model, recipe, assignment, scheme))
+    serving = plan_serving(model, changed, way.choice, recipe.engine)
+    plan = assemble(
+        model,
+        with_copies(model.checkpoint, works),
+        configs_with_experts(model, main),
+        max_shard_size,
+        serving.warnings,
+        format=main.format_name,
+        dialect=main.dialect,
+    )
+    return replace(plan, serve_flags=serving.flags, power_of_two=_uses_powers_of_two(model, recipe, changed))
+
+
+def _plan_with_new_config(
+    model: Model, recipe: Recipe, assignments: list[Assignment], usual: DialectChoice, max_shard_size: int | str | None
+) -> Plan:
+    mix = keep_in_a_mix(model, recipe, assignments, usual)
+    keeping_engines = [] if mix else _engines_that_keep_more(model, recipe, assignments, usual)
+    choice = mix or usual
     main = choice.main_scheme
     warnings = []
     if main.reads_skip_list and main.linears:  # otherwise the scheme holds the routed experts alone
-        warnings += _decide_what_is_open(model, recipe, assignments, choice)
+        warnings += _decide_what_is_open(model, recipe, assignments, choice, keeps_formats=mix is not None)
         warnings += _keep_mtp_layers_loadable(assignments, choice)
 
     works: list[Work] = []
@@ -41,10 +99,16 @@ def plan_quantization(model: Model, recipe: Recipe, max_shard_size: int | str | 
             _require_widths(model, assignment.fused, assignment.format)
             works.append(_quantizing_work(model, recipe, assignment, scheme))
             modules[scheme] += assignment.fused.modules
+    for weight, scheme in _other_linears_to_copy(model, assignments, mix) if mix else ():
+        works += map(CopyWork, weight.parts.values())
+        modules[scheme].append(weight.module)
     decoding = decode_rest(model, works)
     if decoding:
         names = listing(work.reads()[0].name for work in decoding)
-        warnings.append(f"Quantized weights that the recipe gives no format are decoded to BF16: {names}.")
+        warning = f"Quantized weights that the recipe gives no format are decoded to BF16: {names}."
+        if keeping_engines:
+            warning += f" With --engine {' or '.join(keeping_engines)}, linears keep their format."
+        warnings.append(warning)
     dropped = kv_cache_scales(model)
     works = with_copies(model.checkpoint, works + decoding, dropped)
 
@@ -54,6 +118,48 @@ def plan_quantization(model: Model, recipe: Recipe, max_shard_size: int | str | 
     warnings += kv_cache_warnings(dropped) + serving.warnings
     plan = assemble(model, works, configs, max_shard_size, warnings, format=main.format_name, dialect=choice.dialect)
     return replace(plan, serve_flags=serving.flags, power_of_two=power_of_two)
+
+
+def _require_no_chunked_weights(model: Model) -> None:
+    """The engines would misread the order of their rows in any other form."""
+    chunked = chunked_weights(model)
+    if not chunked:
+        return
+    fitting = [name for name, fmt in target_formats().items() if any(ways_in_place(model, fmt))]
+    raise MoeconvError(
+        f"{listing(chunked)} is stored by training rank, and the engines read it correctly only as it is. So only the "
+        f"routed experts can change: choose one of {', '.join(fitting)}, with no other setting."
+    )
+
+
+def _engines_that_keep_more(
+    model: Model, recipe: Recipe, assignments: list[Assignment], usual: DialectChoice
+) -> list[str]:
+    """Those that load a mix, which the output does not become because another target does not load it."""
+    if recipe.engine or not open_linears(model, assignments):
+        return []
+    names = []
+    for name in DEFAULT_TARGETS:
+        for_one = replace(recipe, engine=name)
+        if keep_in_place(model, for_one, assignments, usual) or keep_in_a_mix(model, for_one, assignments, usual):
+            names.append(name)
+    return names
+
+
+def _other_linears_to_copy(
+    model: Model, assignments: list[Assignment], mix: DialectChoice
+) -> Iterator[tuple[StoredWeight, StorageScheme]]:
+    """The quantized linears that no recipe can name, such as an indexer's, if their tensors can stay as they are.
+
+    They are not renamed, because an engine's loader may single them out by the names of the release.
+    """
+    in_groups = {name for assignment in assignments for name in assignment.fused.weights}
+    quantized_layers = tuple({f"{item.fused.layer.name}." for item in assignments if item.format})
+    for weight in quantized_linears(model):
+        if weight.scheme and weight.name not in in_groups and weight.name.startswith(quantized_layers):
+            scheme = mix.schemes[weight.scheme.format]
+            if (scheme.suffixes, scheme.reciprocal) == (weight.scheme.suffixes, weight.scheme.reciprocal):
+                yield weight, scheme
 
 
 def _choose_dialect(model: Model, recipe: Recipe, assignments: list[Assignment]) -> DialectChoice:
@@ -80,7 +186,7 @@ def _choose_dialect(model: Model, recipe: Recipe, assignments: list[Assignment])
 
 
 def _decide_what_is_open(
-    model: Model, recipe: Recipe, assignments: list[Assignment], choice: DialectChoice
+    model: Model, recipe: Recipe, assignments: list[Assignment], choice: DialectChoice, keeps_formats: bool
 ) -> list[str]:
     """Give a format to the modules that the recipe does not name, where they need or have one. Returns warnings."""
     targets = [name for name in choice.engines if recipe.engine in (None, name)]
@@ -95,6 +201,10 @@ def _decide_what_is_open(
             follows_routed = True
         elif _is_stored_as(model, assignment.fused, choice.main_scheme):
             assignment.format = choice.main_scheme.format
+        elif keeps_formats:
+            stored = model.weights[assignment.fused.weights[0]].format
+            if stored and _is_stored_as(model, assignment.fused, choice.schemes[stored]):
+                assignment.format = stored
     if not follows_routed:
         return []
 

@@ -2,26 +2,39 @@
 
 from dataclasses import replace
 
-from moeconv.conversion.planning.work import ExpertsWork, LinearsWork, Work, planned_weight
+from moeconv.conversion.planning.work import ExpertsWork, LinearsWork, TableWork, Work, planned_weight
 from moeconv.models.dialects.scheme import StorageScheme
 from moeconv.models.families.structure import Layer, MlpSpec
 from moeconv.models.model import Model
-from moeconv.models.stored_mlp import StoredMlp
+from moeconv.models.stored_mlp import StoredMlp, stacks_any_scheme
 
 
 def quantized_mlp(model: Model, mlp: MlpSpec, scheme: StorageScheme) -> StoredMlp:
-    """One matrix for each expert and projection, unless the scheme keeps the experts stacked."""
+    """One matrix for each expert and projection, unless the scheme or the family keeps the experts stacked."""
+    stacking = model.family.stacked
+    if mlp.role == "routed" and stacking and stacks_any_scheme(stacking):
+        layer = next(layer for layer in model.layers if any(other is mlp for other in layer.mlps))
+        return _planned_mlp(model, mlp.stacked_as(model.family, layer.name, stacking, transposed=False), scheme)
     form = replace(mlp, stacked=mlp.stacked if scheme.stacked else None, transposed=False)
     return _planned_mlp(model, form, scheme)
 
 
+def chunked_weights(model: Model) -> list[str]:
+    return [name for name, weight in model.weights.items() if weight.scheme and weight.scheme.chunked]
+
+
+def decode_tables(model: Model) -> list[Work]:
+    tables = (weight for weight in model.weights.values() if weight.is_table)
+    return [TableWork((table,), (planned_weight(table.name, table.shape, None),)) for table in tables]
+
+
 def decode_rest(model: Model, works: list[Work]) -> list[Work]:
-    """The works that decode to BF16 every quantized weight that `works` leave alone."""
+    """The works that decode to BF16 every quantized weight that `works` leave alone, except for lookup tables."""
     taken = {tensor.name for work in works for tensor in work.reads()}
     remaining = {
         name: weight
         for name, weight in model.weights.items()
-        if weight.scheme and weight.parts["codes"].name not in taken
+        if weight.scheme and not weight.is_table and weight.parts["codes"].name not in taken
     }
     decoding: list[Work] = []
     for layer, routed in model.routed:

@@ -176,6 +176,25 @@ class LinearsWork(Work):
 
 
 @dataclass(frozen=True)
+class TableWork(LinearsWork):
+    """One lookup table that is decoded, a band of rows at a time."""
+
+    def items(self, model: Model, budget: Budget) -> list[WorkItem]:
+        (table,) = self.sources
+        shards = sorted({tensor.file for tensor in self.reads()})
+        return [
+            WorkItem(self, f"{table.name}[{band.start}:{band.stop}]", table.rows(band).nbytes, shards, band)
+            for band in table.bands()
+        ]
+
+    def run(self, worker: Worker, expert_range: range) -> ItemResult:
+        return worker.decode_rows(self.sources[0], expert_range)
+
+    def change(self) -> Change:
+        return _change(self, "lookup tables", None, matrices=1)
+
+
+@dataclass(frozen=True)
 class ExpertsWork(Work):
     """A layer's routed experts, or one shared or dense MLP. It is done a group of experts at a time."""
 

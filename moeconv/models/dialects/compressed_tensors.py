@@ -35,6 +35,7 @@ class CompressedTensors(Dialect):
         "global_compression_ratio",
         "ignore",
         "kv_cache_scheme",
+        "provider",
         "quantization_status",
         "sparsity_config",
         "transform_config",
@@ -82,6 +83,14 @@ class CompressedTensors(Dialect):
 
     def declares(self, config: Config, scheme: StorageScheme) -> bool:
         return any(_group_declares(group, scheme) for group in tables(config.get("config_groups")))
+
+    def unread_kinds(self, config: Config, declared: list[StorageScheme]) -> list[str]:
+        kinds = []
+        for group in tables(config.get("config_groups")):
+            weights = group.get("weights")
+            if isinstance(weights, dict) and not any(_group_declares(group, scheme) for scheme in declared):
+                kinds.append(f"{weights.get('type')}{weights.get('num_bits')} by {weights.get('strategy')}")
+        return kinds
 
     def target_lists(self, config: Config) -> list[Any]:
         return [group.get("targets") for group in tables(config.get("config_groups"))]

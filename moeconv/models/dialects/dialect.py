@@ -49,8 +49,14 @@ class Dialect(ABC):
     def declares(self, config: Config, scheme: StorageScheme) -> bool:
         """Whether a `quantization_config`, from any tool, announces this scheme."""
 
-    def declared(self, config: Config) -> list[StorageScheme]:
-        return [scheme for scheme in schemes_in(self.name) if self.declares(config, scheme)]
+    def declared(self, config: Config, family: str | None = None) -> list[StorageScheme]:
+        """The schemes that the config announces for this family, or for any."""
+        schemes = (scheme for scheme in schemes_in(self.name) if family is None or scheme.suits(family))
+        return [scheme for scheme in schemes if self.declares(config, scheme)]
+
+    def unread_kinds(self, config: Config, declared: list[StorageScheme]) -> list[str]:
+        """The kinds of quantization that the config names, and that none of the declared schemes is."""
+        return []
 
     def extra_files(self, config: Config, contents: Contents) -> dict[str, Config]:
         """The JSON files that the dialect has beside `config.json`, by name."""

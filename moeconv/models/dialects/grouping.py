@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from moeconv.errors import Malformed, listing
+from moeconv.errors import Malformed, MoeconvError, listing
 from moeconv.models.dialects.registry import DIALECTS, QuantizationConfig
 from moeconv.models.dialects.row_major import BLOCK_SCALE_SUFFIXES
-from moeconv.models.dialects.scheme import StorageScheme
+from moeconv.models.dialects.scheme import StorageScheme, table_schemes
 from moeconv.models.dialects.stored import StoredWeight
 from moeconv.storage.header import FLOAT_DTYPES, TensorInfo
 
@@ -18,6 +18,7 @@ _QUANTIZED_ENDINGS = (
     "_global_scale",
     "input_scale",
     "pre_quant_scale",
+    ".qscale_weight",
     "zero_point",
 )
 
@@ -31,9 +32,15 @@ class Grouping:
 def group_weights(
     tensors: Mapping[str, TensorInfo], quantization: QuantizationConfig | None
 ) -> dict[str, StoredWeight]:
-    """The weights by name. Raises `Malformed` if a tensor looks quantized and fits no declared scheme."""
+    """The weights by name.
+
+    Raises `Malformed` if a tensor looks quantized and fits no declared scheme, and only `MoeconvError` if it may be
+    sound in a form that moeconv does not know.
+    """
     schemes = quantization.schemes if quantization else []
     grouping = try_grouping(tensors, schemes)
+    if reason := unread_form(tensors, quantization, grouping):
+        raise MoeconvError(f"{reason}, which moeconv cannot read. Start from the unquantized model.")
     if grouping.leftovers:
         formats = ", ".join(sorted({scheme.format_name for scheme in schemes})) or "no quantization"
         raise Malformed(
@@ -46,13 +53,33 @@ def group_weights(
     return grouping.weights
 
 
+def unread_form(
+    tensors: Mapping[str, TensorInfo], quantization: QuantizationConfig | None, grouping: Grouping
+) -> str | None:
+    """The start of a sentence, if some tensors are quantized in a way that moeconv does not know."""
+    # Inkling keeps a weight's scales below its own name.
+    with_children = [name for name in tensors if f"{name}.scale" in tensors]
+    if with_children:
+        return f"{listing(with_children)} is quantized in a layout of the model's own"
+    if quantization is None or not grouping.leftovers:
+        return None
+    if kinds := quantization.unread_kinds:
+        return f"Some weights, such as {grouping.leftovers[0]}, are quantized as {listing(kinds):.200}"
+    if settings := quantization.dialect.unknown_settings(quantization.config):
+        return f"{grouping.leftovers[0]} may follow the quantization config's {listing(settings):.200}"
+    return None
+
+
 def try_grouping(tensors: Mapping[str, TensorInfo], schemes: list[StorageScheme]) -> Grouping:
+    for_tables = table_schemes()
     weights = {}
     used: set[str] = set()
     for tensor in tensors.values():
         if len(tensor.shape) < 2 or tensor.dtype in FLOAT_DTYPES:
             continue
-        if weight := _best_weight(tensor, tensors, schemes):
+        # Trying every table's scheme on each of 100,000 experts would be slow.
+        candidates = schemes if ".experts." in tensor.name else [*for_tables, *schemes]
+        if weight := _best_weight(tensor, tensors, candidates):
             weights[weight.name] = weight
             used.update(part.name for part in weight.parts.values())
 
@@ -79,8 +106,16 @@ def _best_weight(
     return candidates[0][1] if candidates else None
 
 
-def _closeness(scheme: StorageScheme, weight: StoredWeight) -> tuple[int, int, bool]:
-    """Ranks the schemes that fit one weight. The input scale tells a coding's static form from its dynamic one."""
-    exact_names = [part for part, tensor in weight.parts.items() if tensor.name.endswith(scheme.suffixes[part])]
+def _closeness(scheme: StorageScheme, weight: StoredWeight) -> tuple[int, ...]:
+    """Ranks the schemes that fit one weight. The input scale tells a coding's static form from its dynamic one.
+
+    Of those that fit equally well, the one that is meant for the fewest modules and families counts.
+    """
+    separator = "." if weight.name.endswith(".weight") else ""
+    exact_names = [
+        part for part, tensor in weight.parts.items() if tensor.name.endswith(separator + scheme.suffixes[part])
+    ]
     activations_agree = (scheme.format.activations == "static") == ("input_scale" in weight.parts)
-    return len(weight.parts), len(exact_names), activations_agree
+    is_particular = bool(scheme.tables or scheme.chunked)
+    is_for_experts = scheme.read_only and not scheme.linears
+    return is_particular, len(weight.parts), len(exact_names), activations_agree, bool(scheme.families), is_for_experts

@@ -7,6 +7,7 @@ from moeconv.models.dialects.scheme import StorageScheme
 
 QUANT_FILE = "hf_quant_config.json"
 _MIXED = "MIXED_PRECISION"
+_EARLIER_NAMES = {"FP8_BLOCK_SCALES": "FP8_PB_WO"}
 
 
 class ModelOpt(Dialect):
@@ -49,8 +50,14 @@ class ModelOpt(Dialect):
         return {QUANT_FILE: {"producer": {"name": "modelopt"}, "quantization": settings}}
 
     def declares(self, config: Config, scheme: StorageScheme) -> bool:
-        settings = [config, *tables(config.get("quantized_layers"))]
+        settings = tables(config.get("quantized_layers"))
+        if not scheme.read_only:  # the engines take the others only in a mix
+            settings.append(config)
         return any(_algorithm(table) == scheme.config["quant_algo"] for table in settings)
+
+    def unread_kinds(self, config: Config, declared: list[StorageScheme]) -> list[str]:
+        named = {_algorithm(table) for table in (config, *tables(config.get("quantized_layers")))}
+        return sorted(named - {_MIXED, "NONE", *(scheme.config["quant_algo"] for scheme in declared)})
 
     def listed_modules(self, config: Config) -> list[str] | None:
         layers = config.get("quantized_layers")
@@ -66,4 +73,5 @@ def config_in_file(file: dict[str, Any]) -> Config:
 
 
 def _algorithm(settings: Config) -> str:
-    return str(settings.get("quant_algo")).upper()
+    name = str(settings.get("quant_algo")).upper()
+    return _EARLIER_NAMES.get(name, name)

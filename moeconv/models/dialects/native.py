@@ -1,10 +1,18 @@
 """The engines' own `fp8`, `mxfp8` and `mxfp4` methods."""
 
-from moeconv.models.dialects.dialect import Config, Contents, Dialect
-from moeconv.models.dialects.scheme import StorageScheme
+from collections.abc import Iterable
+from typing import Any
 
-# Keys with which an `fp8` config hands its routed experts to another method.
-_EXPERT_METHODS = ("store_dtype", "routed_experts_quant_method")
+from moeconv.models.dialects.dialect import Config, Contents, Dialect
+from moeconv.models.dialects.scheme import StorageScheme, schemes_in
+
+EXPERT_DTYPE = "expert_dtype"
+# Keys with which a config hands its routed experts to another method.
+_EXPERT_METHODS = (EXPERT_DTYPE, "moe_quant_algo", "moe_quant_format", "routed_experts_quant_method", "store_dtype")
+# ModelOpt describes such experts further with these.
+_ABOUT_EXPERTS = ("config_groups", "group_size", "ignore", "producer", "quant_algo", "quantized_layers")
+# transformers writes this default into every FP8 config that it saves.
+_NO_OTHER_METHOD = (EXPERT_DTYPE, "fp8")
 
 
 class Native(Dialect):
@@ -13,10 +21,16 @@ class Native(Dialect):
     mixes_formats = False
     keys = (
         *_EXPERT_METHODS,
+        *_ABOUT_EXPERTS,
         "activation_scheme",
         "dequantize",
+        "engram_embed_block_size",
+        "engram_embed_layers",
+        "engram_embed_quant",
+        "engram_embed_scale_dtype",
         "fmt",
         "ignored_layers",
+        "kv_cache_quant_algo",
         "kv_cache_scheme",
         "modules_to_convert",
         "modules_to_not_convert",
@@ -24,10 +38,14 @@ class Native(Dialect):
         "weight_block_size",
     )
 
-    def unknown_settings(self, config: Config) -> list[str]:
-        # transformers writes this default into every FP8 config that it saves.
-        usual = {key: value for key, value in config.items() if (key, value) != ("expert_dtype", "fp8")}
-        return super().unknown_settings(usual)
+    def unread_kinds(self, config: Config, declared: list[StorageScheme]) -> list[str]:
+        return [
+            f"{key} {config[key]}"
+            for key in _EXPERT_METHODS
+            if config.get(key)
+            and (key, config[key]) != _NO_OTHER_METHOD
+            and not any(key in scheme.config for scheme in declared)
+        ]
 
     def declare(self, contents: Contents) -> Config:
         (scheme,) = contents.modules
@@ -39,17 +57,44 @@ class Native(Dialect):
 
     def declares(self, config: Config, scheme: StorageScheme) -> bool:
         wanted = scheme.config
-        expert_keys = [key for key in _EXPERT_METHODS if key in wanted]
-        if expert_keys:
-            return all(config.get(key) == wanted[key] for key in expert_keys)
+        same_method = _same(config.get("quant_method"), wanted["quant_method"])
+        if takes_experts(scheme):
+            return same_method and not unmet_settings(config, scheme, _EXPERT_METHODS)
         if config.get("weight_block_size"):
             return bool(config["weight_block_size"] == wanted.get("weight_block_size"))
-        if scheme.format.coding.scale_type == "f32":  # a config must state the size of such blocks
+        if wanted["quant_method"] == "fp8" and "weight_block_size" in wanted:  # a config must state such a size
             return False
-        same_method = str(config.get("quant_method")).lower() == wanted["quant_method"]
         return same_method and wanted.get("activation_scheme") in (None, config.get("activation_scheme", "dynamic"))
 
     def method(self, config: Config, scheme: StorageScheme) -> str:
         if scheme.reads_skip_list:  # the engines take `fp8` with blocks of 1x32 for `mxfp8`
             return str(scheme.config["quant_method"])
         return str(config.get("quant_method")).lower()
+
+
+def takes_experts(scheme: StorageScheme) -> bool:
+    """Whether a config hands its routed experts to this scheme, and keeps another for its linears."""
+    return any(key in scheme.config for key in _EXPERT_METHODS)
+
+
+def unmet_settings(config: Config, scheme: StorageScheme, keys: Iterable[str]) -> list[str]:
+    """Those of these keys that do not have the value which the scheme gives them."""
+    unmet = []
+    for key in keys:
+        is_assumed = key in scheme.otherwise and config.get(key) is None
+        if key in scheme.config and not is_assumed and not _same(config.get(key), scheme.config[key]):
+            unmet.append(key)
+    return unmet
+
+
+def with_experts(config: Config, family: str, experts: StorageScheme) -> Config:
+    """The config with its linears as they were, and with its routed experts in this scheme."""
+    result = {key: value for key, value in config.items() if key not in (*_EXPERT_METHODS, *_ABOUT_EXPERTS)}
+    for scheme in schemes_in(Native.name):
+        if scheme.suits(family) and _same(config.get("quant_method"), scheme.config["quant_method"]):
+            result |= scheme.otherwise
+    return (result | experts.config) if takes_experts(experts) else result
+
+
+def _same(value: Any, wanted: Any) -> bool:
+    return str(value).lower() == str(wanted).lower()

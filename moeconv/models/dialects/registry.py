@@ -1,21 +1,26 @@
 """The dialects, and which of them a checkpoint uses."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from moeconv.errors import Malformed, MoeconvError
 from moeconv.models.dialects.compressed_tensors import CompressedTensors
 from moeconv.models.dialects.dialect import Config, Dialect
+from moeconv.models.dialects.mistral import MISTRAL_KEY, as_quantization_config, is_mistral_setting
 from moeconv.models.dialects.modelopt import QUANT_FILE, ModelOpt, config_in_file
-from moeconv.models.dialects.native import Native
+from moeconv.models.dialects.native import EXPERT_DTYPE, Native
 from moeconv.models.dialects.scheme import StorageScheme
+from moeconv.models.families.config import ModelConfig
+from moeconv.models.families.registry import family_of
 from moeconv.numerics.formats import all_formats
-from moeconv.storage.checkpoint import CONFIG, Checkpoint
+from moeconv.storage.checkpoint import Checkpoint
 
 DialectName = Literal["native", "modelopt", "compressed-tensors"]
 DIALECTS: dict[str, Dialect] = {dialect.name: dialect for dialect in (Native(), ModelOpt(), CompressedTensors())}
 KEY = "quantization_config"
 PACKED_METHOD = "moeconv_packed"
+# The keys, at any level of a model's config, that say how its weights are stored.
+QUANTIZATION_KEYS = (KEY, MISTRAL_KEY, EXPERT_DTYPE, "ple_embedding_dtype")
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,11 @@ class QuantizationConfig:
         return self.dialect.is_rotated(self.config)
 
     @property
+    def unread_kinds(self) -> list[str]:
+        """The kinds of quantization that the config names beside its schemes, and that moeconv cannot read."""
+        return self.dialect.unread_kinds(self.config, self.schemes)
+
+    @property
     def power_of_two(self) -> bool:
         """Whether the config promises that float32 block scales are powers of two."""
         return self.config.get("scale_fmt") == "ue8m0"
@@ -38,21 +48,21 @@ class QuantizationConfig:
 
 def read_quantization_config(checkpoint: Checkpoint) -> QuantizationConfig | None:
     """None for an unquantized checkpoint. Raises `MoeconvError` for a method or format that moeconv cannot read."""
-    files, config = checkpoint.files, _raw_config(checkpoint)
+    files, file_name, config = checkpoint.files, checkpoint.layout.config, raw_quantization_config(checkpoint)
     if not config:
         return None
     if not isinstance(config, dict):
-        raise Malformed("config-invalid", CONFIG, f"{KEY} in {files.show(CONFIG)} must be a JSON object. Correct it.")
+        raise Malformed(
+            "config-invalid", file_name, f"{KEY} in {files.show(file_name)} must be a JSON object. Correct it."
+        )
 
-    method = config.get("quant_method")
-    if not method and "quant_algo" in config:  # older ModelOpt exports name no method
-        method = ModelOpt.name
-    method = str(method or None).lower()
+    method = _method(config)
     if method == PACKED_METHOD:
-        raise Malformed("packed", CONFIG, f"{files.label} is packed for a kernel. Run `moeconv unpack` on it first.")
-    for dialect in DIALECTS.values():
-        if method in dialect.methods and (schemes := dialect.declared(config)):
-            return QuantizationConfig(dialect, config, schemes)
+        raise Malformed("packed", file_name, f"{files.label} is packed for a kernel. Run `moeconv unpack` on it first.")
+    settings = ModelConfig(checkpoint.config)
+    dialect = dialect_of(config)
+    if dialect and (schemes := dialect.declared(config, family_of(settings).name)):
+        return QuantizationConfig(dialect, config, [_with_chunks(scheme, settings) for scheme in schemes])
 
     details = [str(config[key]) for key in ("quant_algo", "format", "weight_block_size") if key in config]
     raise MoeconvError(
@@ -61,21 +71,44 @@ def read_quantization_config(checkpoint: Checkpoint) -> QuantizationConfig | Non
     )
 
 
+def dialect_of(config: Config) -> Dialect | None:
+    return next((dialect for dialect in DIALECTS.values() if _method(config) in dialect.methods), None)
+
+
 def with_quantization_config(raw: dict[str, Any], config: Config | None) -> dict[str, Any]:
     """A copy of `config.json` with its `quantization_config` replaced, or with none if `config` is None."""
-    result = {key: value for key, value in raw.items() if key != KEY}
+    result = {key: value for key, value in raw.items() if key not in (KEY, EXPERT_DTYPE)}
+    if is_mistral_setting(result.get(MISTRAL_KEY)):
+        del result[MISTRAL_KEY]
     if isinstance(result.get("text_config"), dict):
         result["text_config"] = with_quantization_config(result["text_config"], None)
     if config:
         result[KEY] = config
+        if EXPERT_DTYPE in config:  # vLLM looks for it here
+            result[EXPERT_DTYPE] = config[EXPERT_DTYPE]
     return result
 
 
-def _raw_config(checkpoint: Checkpoint) -> Any:
-    """Like vLLM and SGLang, this prefers `config.json` to ModelOpt's own file."""
+def raw_quantization_config(checkpoint: Checkpoint) -> Any:
+    """The untrusted value, from wherever it is. Like vLLM and SGLang, this looks in ModelOpt's own file last."""
+    if is_mistral_setting(checkpoint.config.get(MISTRAL_KEY)):
+        return as_quantization_config(checkpoint.config[MISTRAL_KEY])
     for level in (checkpoint.config, checkpoint.config.get("text_config")):
         if isinstance(level, dict) and level.get(KEY):
+            expert_dtype = ModelConfig(checkpoint.config).get(EXPERT_DTYPE)
+            if expert_dtype and isinstance(level[KEY], dict) and _method(level[KEY]) == "fp8":
+                return level[KEY] | {EXPERT_DTYPE: expert_dtype}
             return level[KEY]
     if QUANT_FILE in checkpoint.files.sizes:
         return config_in_file(checkpoint.files.read_json(QUANT_FILE))
     return None
+
+
+def _method(config: Config) -> str:
+    if not config.get("quant_method") and "quant_algo" in config:  # older ModelOpt exports name no method
+        return ModelOpt.name
+    return str(config.get("quant_method") or None).lower()
+
+
+def _with_chunks(scheme: StorageScheme, settings: ModelConfig) -> StorageScheme:
+    return replace(scheme, chunks=settings.count(scheme.chunks_key) or 1) if scheme.chunks_key else scheme

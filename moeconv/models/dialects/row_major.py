@@ -18,7 +18,8 @@ def tensors(
     separator = "_" if scheme.stacked else "."
     result = {}
     for part, suffix in scheme.suffixes.items():
-        part_shape = scalar_shape if part in SCALARS else _part_shape(scheme, part, shape)
+        # A stack of matrices has a scalar for each.
+        part_shape = (shape[:-2] or scalar_shape) if part in SCALARS else _part_shape(scheme, part, shape)
         result[part] = TensorInfo(module + separator + suffix, stored_dtype(scheme, part), part_shape)
     return result
 
@@ -62,16 +63,34 @@ def recognize(scheme: StorageScheme, codes: TensorInfo, tensors: Mapping[str, Te
     block_height, block_width = coding.block_of(*shape[-2:])
     if coding.block and block_height == 1 and shape[-1] % block_width:
         return None
+    if not scheme.may_hold(stem[:-1]):
+        return None
 
+    # Like the engines, this tries blocks by chunk before one grid for the whole matrix.
+    if scheme.chunks > 1 and len(shape) == 2 and shape[0] % scheme.chunks == 0:
+        block_rows = scheme.chunks * math.ceil(shape[0] // scheme.chunks / block_height)
+        if parts := _find_parts(scheme, codes, stem, (block_rows * block_height, shape[1]), tensors):
+            return StoredWeight(name, shape, parts, scheme, scheme.chunks)
+    parts = _find_parts(scheme, codes, stem, shape, tensors)
+    return StoredWeight(name, shape, parts, scheme) if parts else None
+
+
+def _find_parts(
+    scheme: StorageScheme, codes: TensorInfo, stem: str, shape: tuple[int, ...], tensors: Mapping[str, TensorInfo]
+) -> dict[str, TensorInfo] | None:
     parts = {"codes": codes}
     for part in scheme.suffixes:
         if part == "codes":
             continue
-        if found := _find_part(scheme, part, stem, shape, tensors):
+        found = _find_part(scheme, part, stem, shape, tensors)
+        if found is None and scheme.tables and part in SCALARS:
+            parent = stem.rsplit(".", 2)[0]
+            found = _find_part(scheme, part, f"{parent}.", shape, tensors)
+        if found:
             parts[part] = found
         elif part != "input_scale":
             return None
-    return StoredWeight(name, shape, parts, scheme)
+    return parts
 
 
 def _part_shape(scheme: StorageScheme, part: str, shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -107,7 +126,7 @@ def _fits(scheme: StorageScheme, part: str, tensor: TensorInfo, shape: tuple[int
     coding = scheme.format.coding
     accepted: tuple[str, ...] = (stored_dtype(scheme, part),)
     if part == "block_scales" and coding.scale:
-        accepted = coding.scale.accepted_dtypes
+        accepted = (*coding.scale.accepted_dtypes, *scheme.other_scale_dtypes)
     # ModelOpt keeps FP8 block scales as `[rows, 1, columns, 1]`.
     return tensor.dtype in accepted and _squeezed(tensor.shape) == _squeezed(coding.scales_shape(shape))
 

@@ -1,6 +1,7 @@
 """One way to store a format, which is a `[[schemes]]` table in the format's file."""
 
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from functools import cache
 from typing import Any
 
@@ -24,7 +25,27 @@ class StorageScheme:
     stacked: bool = False  # `<name>_<suffix>` holds all experts, with codes as `[experts, rows, blocks, bytes]`
     reads_skip_list: bool = True  # if not, the config means that all routed experts are quantized, and nothing else
     linears: bool = True  # if not, only routed experts can be stored this way
-    read_only: bool = False  # other tools write it, and moeconv does not
+    read_only: bool = False  # it is never chosen as a dialect, though an output may keep it from its source
+    families: tuple[str, ...] = ()  # if there are any, it is the own form of these families, and no other has it
+    other_scale_dtypes: tuple[str, ...] = ()  # further dtypes in which the engines take the block scales
+
+    # These four are for a scheme to which a config hands its routed experts, while the linears have another.
+    beside: tuple[str, ...] = ()  # the linears' formats beside which moeconv writes it
+    mtp_format: str | None = None  # of the experts in MTP layers, if that is another
+    otherwise: dict[str, Any] = field(default_factory=dict)  # the engines assume the scheme unless a config says this
+    # By engine, the keys of `config` that it goes by, if the engines differ. One that is not named looks at the files.
+    read_by: dict[str, tuple[str, ...]] = field(default_factory=dict)
+
+    # Globs of the lookup tables that are stored this way, whatever the rest of the model is in. It holds nothing else.
+    # A table's shards may share their parent's global scale.
+    tables: tuple[str, ...] = ()
+    model_config: dict[str, Any] = field(default_factory=dict)  # what the language model's own config says of them
+
+    # Globs of the matrices that are a chunk of rows for each training rank, with blocks that begin anew in each.
+    chunked: tuple[str, ...] = ()
+    chunks_key: str | None = None  # the key of the config that gives their number
+    chunks: int = 1  # that number, once a checkpoint's config has been read
+
     # By engine. Only `moeconv.engines` reads these tables, as `SchemeRule`s.
     engines: dict[str, dict[str, Any]] = field(default_factory=dict)
 
@@ -34,8 +55,19 @@ class StorageScheme:
 
     @property
     def label(self) -> str:
-        """The text that a family's engine rules match with their globs."""
+        """The text that a family's engine rules match with their globs. A family's own form has rules of its own."""
+        if self.families or self.tables:
+            return f"published {self.format_name}"
         return f"{self.format_name} {self.dialect}"
+
+    def suits(self, family: str) -> bool:
+        return not self.families or family in self.families
+
+    def may_hold(self, module: str) -> bool:
+        """Whether the scheme is meant for a module of this name."""
+        if globs := self.tables or self.chunked:
+            return any(fnmatchcase(module, glob) for glob in globs)
+        return self.linears or not self.read_only or ".experts." in module
 
 
 @cache
@@ -46,4 +78,13 @@ def schemes_of(fmt: Format) -> tuple[StorageScheme, ...]:
 
 
 def schemes_in(dialect: str) -> list[StorageScheme]:
-    return [scheme for fmt in all_formats().values() for scheme in schemes_of(fmt) if scheme.dialect == dialect]
+    """The schemes that a config in this dialect can declare."""
+    return [scheme for scheme in _all_schemes() if scheme.dialect == dialect and not scheme.tables]
+
+
+def table_schemes() -> list[StorageScheme]:
+    return [scheme for scheme in _all_schemes() if scheme.tables]
+
+
+def _all_schemes() -> list[StorageScheme]:
+    return [scheme for fmt in all_formats().values() for scheme in schemes_of(fmt)]

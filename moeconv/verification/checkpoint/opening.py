@@ -3,11 +3,11 @@
 from pathlib import Path
 
 from moeconv.errors import Malformed, MoeconvError
-from moeconv.models.dialects.grouping import try_grouping
-from moeconv.models.dialects.registry import DIALECTS, KEY, read_quantization_config
+from moeconv.models.dialects.grouping import try_grouping, unread_form
+from moeconv.models.dialects.registry import DIALECTS, dialect_of, raw_quantization_config, read_quantization_config
 from moeconv.models.dialects.scheme import StorageScheme, schemes_in
 from moeconv.models.model import Model, read_model
-from moeconv.storage.checkpoint import CONFIG, Checkpoint, open_checkpoint
+from moeconv.storage.checkpoint import Checkpoint, open_checkpoint
 from moeconv.storage.files import Files
 from moeconv.verification.checkpoint.findings import Findings
 
@@ -39,10 +39,10 @@ def _report_other_format(checkpoint: Checkpoint, findings: Findings) -> bool:
     stored_scheme = _undeclared_scheme(checkpoint)
     if stored_scheme is None:
         return False
-    declared = "another" if checkpoint.config.get(KEY) else "no"
+    declared = "another" if raw_quantization_config(checkpoint) else "no"
     findings.add(
         "config-mismatch",
-        CONFIG,
+        checkpoint.layout.config,
         f"The tensors are {stored_scheme.format_name} in the {stored_scheme.dialect} dialect, "
         f"and the config declares {declared} quantization.",
     )
@@ -51,28 +51,26 @@ def _report_other_format(checkpoint: Checkpoint, findings: Findings) -> bool:
 
 def _undeclared_scheme(checkpoint: Checkpoint) -> StorageScheme | None:
     """The one storage scheme that explains every quantized tensor, if the declared ones do not."""
-    declared: list[StorageScheme] = []
+    quantization = None
     try:
         quantization = read_quantization_config(checkpoint)
     except MoeconvError:
-        if not _has_known_method(checkpoint):
-            return None  # An unknown method's tensors may resemble one of our formats by chance.
-    else:
-        if quantization:
-            declared = quantization.schemes
+        if not _names_known_kinds(checkpoint):
+            return None  # The tensors of an unknown kind may resemble one of our formats by chance.
+    declared = quantization.schemes if quantization else []
 
-    if not try_grouping(checkpoint.tensors, declared).leftovers:
+    grouping = try_grouping(checkpoint.tensors, declared)
+    if not grouping.leftovers or unread_form(checkpoint.tensors, quantization, grouping):
         return None
     for dialect in DIALECTS:
-        grouping = try_grouping(checkpoint.tensors, schemes_in(dialect))
-        found = {weight.scheme for weight in grouping.weights.values() if weight.scheme}
+        grouping = try_grouping(checkpoint.tensors, [scheme for scheme in schemes_in(dialect) if not scheme.read_only])
+        found = {weight.scheme for weight in grouping.weights.values() if weight.scheme and not weight.is_table}
         if not grouping.leftovers and len(found) == 1 and found.isdisjoint(declared):
             return found.pop()
     return None
 
 
-def _has_known_method(checkpoint: Checkpoint) -> bool:
-    config = checkpoint.config.get(KEY)
-    if not isinstance(config, dict):
-        return False
-    return any(config.get("quant_method") in dialect.methods for dialect in DIALECTS.values())
+def _names_known_kinds(checkpoint: Checkpoint) -> bool:
+    config = raw_quantization_config(checkpoint)
+    dialect = dialect_of(config) if isinstance(config, dict) else None
+    return dialect is not None and not dialect.unread_kinds(config, [])

@@ -2,6 +2,7 @@
 
 from moeconv.engines.registry import ENGINES, SERVING_ENGINES
 from moeconv.models.dialects.dialect import tables
+from moeconv.models.dialects.native import takes_experts, unmet_settings
 from moeconv.models.dialects.row_major import stored_dtype
 from moeconv.models.dialects.scheme import StorageScheme
 from moeconv.models.dialects.stored import StoredWeight
@@ -9,6 +10,7 @@ from moeconv.models.families.family import Stacking
 from moeconv.models.families.structure import Layer, MlpSpec
 from moeconv.models.fused_modules import list_fused_modules
 from moeconv.models.model import Model
+from moeconv.models.stored_mlp import stacks_any_scheme
 from moeconv.verification.checkpoint.findings import Findings
 
 
@@ -21,6 +23,8 @@ def check_schemes(model: Model, findings: Findings) -> None:
             if not weight.scheme.linears and ".experts." not in weight.name:
                 findings.add("tensor-name", weight.name, "Outside the routed experts, codes need their usual name.")
     _check_fused_formats(model, findings)
+    _check_expert_method(model, findings)
+    _check_tables(model, findings)
     for layer, routed in model.routed:
         scheme = model.stored(routed).scheme
         _check_stacked_names(model, routed, scheme, findings)
@@ -55,7 +59,8 @@ def _check_block_scales(weight: StoredWeight, scheme: StorageScheme, findings: F
         affected = [name for name in SERVING_ENGINES if suffix not in ENGINES[name].scheme_rule(scheme).also_takes]
         findings.add("tensor-name", scales.name, f"The dialect calls it {wanted}.", affected)
     # The loaders copy by value. That is harmless for float scales, but destroys an exponent's byte.
-    if scheme.format.coding.scale_type == "e8m0" and scales.dtype != stored_dtype(scheme, "block_scales"):
+    taken = (stored_dtype(scheme, "block_scales"), *scheme.other_scale_dtypes)
+    if scheme.format.coding.scale_type == "e8m0" and scales.dtype not in taken:
         findings.add("scale-dtype", scales.name, f"It is stored as {scales.dtype}.")
 
 
@@ -69,8 +74,55 @@ def _check_fused_formats(model: Model, findings: Findings) -> None:
             findings.add("fused-unlike", fused.modules[0], "It is fused with a matrix of another format.")
 
 
+def _check_expert_method(model: Model, findings: Findings) -> None:
+    """A config that hands its experts to another method has to name the one that they are stored in."""
+    if model.quantization is None:
+        return
+    config, file_name = model.quantization.config, model.checkpoint.layout.config
+    stored = {scheme for layer, mlp in model.routed if not layer.is_mtp and (scheme := model.stored(mlp).scheme)}
+    for scheme in stored:
+        for engine, keys in scheme.read_by.items():
+            if unmet := unmet_settings(config, scheme, keys):
+                detail = f"For its {scheme.format_name} experts, {unmet[0]} must be {scheme.config[unmet[0]]}."
+                findings.add("config-mismatch", file_name, detail, [engine])
+
+    explained = {name for scheme in stored for name in (scheme.format_name, scheme.mtp_format)}
+    for scheme in sorted(model.quantization.schemes, key=lambda scheme: not scheme.families):
+        if stored and takes_experts(scheme) and scheme.format_name not in explained:
+            explained.add(scheme.format_name)
+            detail = f"The engines take its routed experts for {scheme.format_name}, which they are not."
+            for key, value in scheme.otherwise.items():
+                if config.get(key) is None:
+                    detail += f" Set {key} to {value}."
+            findings.add("config-mismatch", file_name, detail, list(scheme.read_by) or None)
+
+
+def _check_tables(model: Model, findings: Findings) -> None:
+    """An engine learns that a lookup table is quantized from a key of its own, or else from the quantization config."""
+    for weight in model.weights.values():
+        if weight.scheme is None or not weight.is_table or _implies_table(model, weight.module, weight.scheme):
+            continue
+        for key, value in weight.scheme.model_config.items():
+            if model.config.get(key) != value:
+                detail = f"It is {weight.scheme.format_name}, and the config does not set {key} to {value}."
+                findings.add("config-mismatch", weight.module, detail)
+
+
+def _implies_table(model: Model, shard: str, scheme: StorageScheme) -> bool:
+    quantization = model.quantization
+    if quantization is None:
+        return False
+    table_name = shard.split(".")[-2]
+    listed = quantization.dialect.listed_modules(quantization.config) or []
+    method = quantization.dialect.method(quantization.config, quantization.schemes[0])
+    return method == scheme.format_name or any(table_name in module.split(".") for module in listed)
+
+
 def _check_stacked_names(model: Model, routed: MlpSpec, scheme: StorageScheme | None, findings: Findings) -> None:
-    is_stacked_by_design = scheme.stacked if scheme else model.family.stacked is not None
+    stacking = model.family.stacked
+    is_stacked_by_design = stacking is not None
+    if scheme:
+        is_stacked_by_design = scheme.stacked or (stacking is not None and stacks_any_scheme(stacking))
     if not routed.stacked or is_stacked_by_design:
         return
     label = scheme.label if scheme else "bf16 native"
@@ -90,6 +142,11 @@ def _check_mtp_layer(layer: Layer, routed: MlpSpec, scheme: StorageScheme, findi
 
 
 def _check_shared_experts(model: Model, layer: Layer, routed_scheme: StorageScheme, findings: Findings) -> None:
+    if takes_experts(routed_scheme) and routed_scheme.families:  # the engines know that such a release mixes
+        return
+    # Where a config lists each module's format, the engines compare the shared expert's with the routed ones'.
+    quantization = model.quantization
+    is_listed = quantization is not None and quantization.dialect.listed_modules(quantization.config) is not None
     for mlp in layer.mlps:
         fmt = model.stored(mlp).format
         if mlp.role != "shared" or fmt == routed_scheme.format:
@@ -98,7 +155,7 @@ def _check_shared_experts(model: Model, layer: Layer, routed_scheme: StorageSche
         for name in SERVING_ENGINES:
             rule = ENGINES[name].family_rule(model.family)
             heeds_skip = rule.heeds_skipped_shared_expert and ENGINES[name].scheme_rule(routed_scheme).skip_stops_fusion
-            if rule.fuses_shared_expert(model.config) and not (fmt is None and heeds_skip):
+            if rule.fuses_shared_expert(model.config) and not ((fmt is None or is_listed) and heeds_skip):
                 affected.append(name)
         detail = f"It is {fmt.name if fmt else 'unquantized'}, beside {routed_scheme.format_name} routed experts."
         findings.add("shared-expert-fusion", mlp.module, detail, affected)

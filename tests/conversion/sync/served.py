@@ -34,6 +34,9 @@ def _cases():
         if fmt.coding.scale_type in ("f32", "e8m0"):
             dtypes.append("F8_E8M0")
         for index, scheme in enumerate(schemes_of(fmt)):
+            # A Qwen3-MoE in one format can be in none of these.
+            if scheme.families or scheme.tables or (scheme.read_only and scheme.dialect == "modelopt"):
+                continue
             for dtype in dtypes:
                 yield pytest.param(scheme, dtype, id=f"{fmt.name}-{index}-{scheme.dialect}-{dtype}")
 
@@ -65,6 +68,10 @@ def is_quantized(name):
     return EXPERTS in name or "_proj" in name
 
 
+def is_stored_in(scheme, name, weight):
+    return is_quantized(name) and scheme.may_hold(name) and not (scheme.stacked and weight.ndim == 2)
+
+
 def part_names(scheme, name):
     """Return the stored tensors' names for a weight, by part."""
     if name.endswith(".weight"):
@@ -77,7 +84,7 @@ def make_served(folder, scheme, weights, scale_dtype=None):
     """Its quantized tensors hold zeros, since an update depends only on their names, shapes and dtypes."""
     tensors = {}
     for name, weight in weights.items():
-        if not is_quantized(name) or (scheme.stacked and weight.ndim == 2):
+        if not is_stored_in(scheme, name, weight):
             tensors[name] = weight
             continue
         for part, stored in DIALECTS[scheme.dialect].tensors(scheme, "", tuple(weight.shape)).items():
@@ -114,7 +121,7 @@ def _decoded_matrix(scheme, parts):
 
 def assert_decodes_to(scheme, update, weights):
     for name, weight in weights.items():
-        if not is_quantized(name) or (scheme.stacked and weight.ndim == 2):
+        if not is_stored_in(scheme, name, weight):
             assert torch.equal(update[name].cpu(), weight)
             continue
         actual = decoded(scheme, update, name)
