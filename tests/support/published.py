@@ -9,6 +9,8 @@ engines' loaders, and the numbers come from `tests.support.encoders`.
 
 import re
 import sys
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -123,23 +125,22 @@ def _deepseek_fp4(release, block):
     return declare(release, FP8_BLOCK | {"scale_fmt": "ue8m0", "weight_block_size": [block, block]})
 
 
-def deepseek_v4(zoo):
-    release = _deepseek_fp4(releases.deepseek_v4(zoo), 128)
+def deepseek_v4(release):
+    _deepseek_fp4(release, 128)
     release.config["expert_dtype"] = "fp4"
     return release
 
 
-def deepseek_v4_base(zoo):
+def deepseek_v4_base(release):
     """Its scales are powers of two, stored as float32."""
-    release = releases.deepseek_v4(zoo)
     encode = partial(encoders.fp8_blocks, power_of_two=True)
     quantize(release, f"{ROUTED}|{_DEEPSEEK_LINEARS}", encode, with_scales("scale"))
     release.config["expert_dtype"] = "fp8"
     return declare(release, FP8_BLOCK | {"scale_fmt": "ue8m0"})
 
 
-def deepseek_v41(zoo):
-    release = _deepseek_fp4(releases.deepseek_v41(zoo), 32)
+def deepseek_v41(release):
+    _deepseek_fp4(release, 32)
     release.config["quantization_config"]["expert_dtype"] = "fp4"
     return release
 
@@ -161,9 +162,8 @@ def _deepseek_nvfp4(release, block):
     return release
 
 
-def qwen4_fp8(zoo):
+def qwen4_fp8(release):
     """The shards of the n-gram table have one scale between them."""
-    release = releases.qwen4(zoo)
     shards = release.matching(r"ngram_embedding\.shard_\d+\.weight$")
     amax = max(release.tensors[name].float().abs().max() for name in shards)
     for name in shards:
@@ -173,8 +173,21 @@ def qwen4_fp8(zoo):
     return fp8_block(release, ROUTED)
 
 
-def kimi_k3(zoo):
-    release = releases.kimi_k3(zoo)
+def qwen4_nvfp4_mixed(release):
+    """NVIDIA's, made from the FP8 release. The n-gram table and the MTP layer's experts stay as they were there."""
+    quantize_fused(release, rf"^model\..*{ROUTED}", encoders.nvfp4, modelopt_nvfp4_parts)
+    qwen4_fp8(release)
+    main = "model.language_model.layers"
+    layers = {
+        f"{main}.{layer}.mlp.experts": {"quant_algo": "NVFP4", "group_size": 16} for layer in range(releases.LAYERS)
+    }
+    layers[f"{main}.1.ple.ple_embedding.ngram_embedding"] = {"quant_algo": "FP8"}
+    layers["mtp.layers.0.mlp.experts"] = {"quant_algo": "FP8_BLOCK_SCALES", "group_size": 128}
+    config = {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+    return declare(release, config | {"ignore": unquantized_linears(release)})
+
+
+def kimi_k3(release):
     quantize(release, ROUTED, encoders.mxfp4, with_scales("weight_scale", codes="weight_packed"))
     ignore = [
         "re:.*self_attn.*",
@@ -196,9 +209,8 @@ def _minimax_mxfp8(release):
     return declare(release, config | {"ignored_layers": unquantized_linears(release)})
 
 
-def minimax_m31(zoo):
+def minimax_m31(release):
     """NVFP4 experts under compressed-tensors' names, beside MXFP8 linears."""
-    release = releases.minimax_m3(zoo)
     quantize_fused(release, ROUTED, encoders.nvfp4, packed_nvfp4_parts)
     experts = {"moe_quant_algo": "NVFP4", "moe_quant_format": "nvfp4-pack-quantized", "group_size": 16}
     _minimax_mxfp8(release).config["quantization_config"] |= experts
@@ -215,23 +227,19 @@ def _mimo_fp8(release):
     return declare(release, FP8_BLOCK | {"ignored_layers": unquantized_linears(release)})
 
 
-def mimo_v2_mxfp4(zoo):
-    release = releases.mimo_v2(zoo)
+def mimo_v2_mxfp4(release):
     quantize(release, ROUTED, encoders.mxfp4, with_scales("weight_scale"))
     _mimo_fp8(release).config["quantization_config"]["store_dtype"] = "mxfp4"
     return release
 
 
-def ling3_mxfp4(zoo):
-    release = releases.ling3(zoo)
+def ling3_mxfp4(release):
     quantize(release, ROUTED, encoders.mxfp4, with_scales("weight_scale_inv", torch.int8, E8M0))
     fp8_block(release, MLPS).config["quantization_config"]["routed_experts_quant_method"] = "mxfp4"
     return release
 
 
-def mistral_fp8(zoo):
-    release = releases.mistral_large3(zoo)
-
+def mistral_fp8(release):
     def parts(encoded):
         return {"weight": encoded.codes, "qscale_weight": encoded.scales, "qscale_act": torch.tensor(0.25).bfloat16()}
 
@@ -240,17 +248,16 @@ def mistral_fp8(zoo):
     return release
 
 
-def mistral_nvfp4(zoo):
+def mistral_nvfp4(release):
     """The ignore list has the engines' names for the modules, not those on disk."""
-    release = releases.mistral_large3(zoo)
     quantize_fused(release, r"\.w[123]\.weight$", encoders.nvfp4, packed_nvfp4_parts)
     weights = arguments(4, "tensor_group", group_size=16)
     ignore = ["model.embed_tokens", "re:.*self_attn.*", "re:.*gate$", "lm_head"]
     return declare(release, compressed_tensors("nvfp4-pack-quantized", weights, weights | {"dynamic": "local"}, ignore))
 
 
-def gemma4_fp8_channel(zoo):
-    release = releases.split_experts(releases.gemma4(zoo))
+def gemma4_fp8_channel(release):
+    releases.split_experts(release)
 
     def encode(weight):
         return encoders.fp8_blocks(weight, 1, weight.shape[1])
@@ -260,42 +267,71 @@ def gemma4_fp8_channel(zoo):
     return declare(release, compressed_tensors("float-quantized", weights, inputs, unquantized_linears(release)))
 
 
+def gemma4_nvfp4(release):
+    return nvidia_nvfp4(releases.split_experts(release))
+
+
+def unchanged(release):
+    return release
+
+
+@dataclass(frozen=True)
+class Form:
+    family: str
+    model: Callable  # from the zoo to the unquantized `Release`
+    publish: Callable  # puts that in this form
+
+    def __call__(self, zoo):
+        return self.publish(self.model(zoo))
+
+
+_deepseek_v4 = partial(Form, "deepseek_v4", releases.deepseek_v4)
+_deepseek_v41 = partial(Form, "deepseek_v41", releases.deepseek_v41)
+_gemma4 = partial(Form, "gemma4", releases.gemma4)
+_glm5 = partial(Form, "glm_moe_dsa", releases.glm5)
+_kimi_k3 = partial(Form, "kimi_k3", releases.kimi_k3)
+_mimo = partial(Form, "mimo_v2", releases.mimo_v2)
+_minimax = partial(Form, "minimax_m3_vl", releases.minimax_m3)
+_mistral = partial(Form, "mistral_large3", releases.mistral_large3)
+_qwen3_5 = partial(Form, "qwen3_5_moe", releases.qwen3_5)
+_qwen4 = partial(Form, "qwen4_exp", releases.qwen4)
+_step5 = partial(Form, "step5", releases.step5)
+
 FORMS = {
-    "deepseek-v4": deepseek_v4,
-    "deepseek-v4-base": deepseek_v4_base,
-    "deepseek-v4-nvfp4": lambda zoo: _deepseek_nvfp4(releases.deepseek_v4(zoo), 128),
-    "deepseek-v4.1": deepseek_v41,
-    "deepseek-v4.1-nvfp4": lambda zoo: _deepseek_nvfp4(releases.deepseek_v41(zoo), 32),
-    "gemma4-fp8-channel": gemma4_fp8_channel,
-    "gemma4-nvfp4": lambda zoo: nvidia_nvfp4(releases.split_experts(releases.gemma4(zoo))),
-    "glm-5-fp8": lambda zoo: fp8_block(releases.glm5(zoo), _GLM_LINEARS),
-    "glm-5-nvfp4": lambda zoo: nvidia_nvfp4(releases.glm5(zoo)),
-    "kimi-k3": kimi_k3,
-    "kimi-k3-nvfp4": lambda zoo: nvidia_nvfp4(releases.kimi_k3(zoo)),
-    "ling-3-mxfp4": ling3_mxfp4,
-    "mimo-v2.5-fp8": lambda zoo: _mimo_fp8(releases.mimo_v2(zoo)),
-    "mimo-v2.5-mxfp4": mimo_v2_mxfp4,
-    "minimax-m3-mxfp8": lambda zoo: _minimax_mxfp8(releases.minimax_m3(zoo)),
-    "minimax-m3-nvfp4": lambda zoo: nvidia_nvfp4(releases.minimax_m3(zoo)),
-    "minimax-m3.1": minimax_m31,
-    "mistral-large-3": releases.mistral_large3,
-    "mistral-large-3-fp8": mistral_fp8,
-    "mistral-large-3-nvfp4": mistral_nvfp4,
-    "qwen3.5": lambda zoo: releases.fuse_experts(releases.qwen3_5(zoo), "^model"),
-    "qwen3.5-fp8": lambda zoo: fp8_block(releases.qwen3_5(zoo), _QWEN_LINEARS),
-    "qwen3.5-nvfp4": lambda zoo: nvidia_nvfp4(releases.qwen3_5(zoo)),
-    "qwen4": lambda zoo: releases.fuse_experts(releases.qwen4(zoo)),
-    "qwen4-fp8": qwen4_fp8,
-    "qwen4-nvfp4": lambda zoo: nvidia_nvfp4(releases.qwen4(zoo)),
-    "step-5": releases.step5,
-    "step-5-fp8": lambda zoo: fp8_block(releases.step5(zoo), STEP_STACKS),
-    "step-5-nvfp4": lambda zoo: nvidia_nvfp4(releases.step5(zoo), STEP_STACKS),
+    "deepseek-v4": _deepseek_v4(deepseek_v4),
+    "deepseek-v4-base": _deepseek_v4(deepseek_v4_base),
+    "deepseek-v4-nvfp4": _deepseek_v4(partial(_deepseek_nvfp4, block=128)),
+    "deepseek-v4.1": _deepseek_v41(deepseek_v41),
+    "deepseek-v4.1-nvfp4": _deepseek_v41(partial(_deepseek_nvfp4, block=32)),
+    "gemma4-fp8-channel": _gemma4(gemma4_fp8_channel),
+    "gemma4-nvfp4": _gemma4(gemma4_nvfp4),
+    "glm-5-fp8": _glm5(partial(fp8_block, pattern=_GLM_LINEARS)),
+    "glm-5-nvfp4": _glm5(nvidia_nvfp4),
+    "kimi-k3": _kimi_k3(kimi_k3),
+    "kimi-k3-nvfp4": _kimi_k3(nvidia_nvfp4),
+    "ling-3-mxfp4": Form("bailing_hybrid", releases.ling3, ling3_mxfp4),
+    "mimo-v2.5-fp8": _mimo(_mimo_fp8),
+    "mimo-v2.5-mxfp4": _mimo(mimo_v2_mxfp4),
+    "minimax-m3-mxfp8": _minimax(_minimax_mxfp8),
+    "minimax-m3-nvfp4": _minimax(nvidia_nvfp4),
+    "minimax-m3.1": _minimax(minimax_m31),
+    "mistral-large-3": _mistral(unchanged),
+    "mistral-large-3-fp8": _mistral(mistral_fp8),
+    "mistral-large-3-nvfp4": _mistral(mistral_nvfp4),
+    "qwen3.5": _qwen3_5(partial(releases.fuse_experts, pattern="^model")),
+    "qwen3.5-fp8": _qwen3_5(partial(fp8_block, pattern=_QWEN_LINEARS)),
+    "qwen3.5-nvfp4": _qwen3_5(nvidia_nvfp4),
+    "qwen4": _qwen4(releases.fuse_experts),
+    "qwen4-fp8": _qwen4(qwen4_fp8),
+    "qwen4-nvfp4": _qwen4(nvidia_nvfp4),
+    "qwen4-nvfp4-mixed": _qwen4(qwen4_nvfp4_mixed),
+    "step-5": _step5(unchanged),
+    "step-5-fp8": _step5(partial(fp8_block, pattern=STEP_STACKS)),
+    "step-5-nvfp4": _step5(partial(nvidia_nvfp4, pattern=STEP_STACKS)),
 }
 
 
-def kimi_k25_int4(zoo):
-    release = releases.from_zoo(zoo, "kimi_k25")
-
+def kimi_k25_int4(release):
     def parts(encoded):
         shape = torch.tensor(encoded.values.shape, dtype=torch.int32)
         return {"weight_packed": encoded.codes, "weight_scale": encoded.scales, "weight_shape": shape}
@@ -307,9 +343,8 @@ def kimi_k25_int4(zoo):
     return release
 
 
-def _qwen_int4(zoo, method):
+def _qwen_int4(release, method):
     """Only the names, dtypes and shapes are true to GPTQ and AWQ."""
-    release = releases.qwen3_5(zoo)
 
     def parts(encoded):
         rows, columns = encoded.values.shape
@@ -321,8 +356,7 @@ def _qwen_int4(zoo, method):
     return declare(release, {"quant_method": method, "bits": 4, "group_size": 128})
 
 
-def glm5_quark(zoo):
-    release = releases.glm5(zoo)
+def glm5_quark(release):
     quantize(release, ROUTED, encoders.mxfp4, with_scales("weight_scale"))
     weight = {"dtype": "fp4", "qscheme": "per_group", "group_size": 32, "scale_format": "e8m0", "is_dynamic": False}
     tensors = {"weight": weight, "input_tensors": weight | {"is_dynamic": True}}
@@ -330,9 +364,8 @@ def glm5_quark(zoo):
     return declare(release, config)
 
 
-def inkling_nvfp4(zoo):
+def inkling_nvfp4(release):
     """The experts stay stacked, under names of Inkling's own. Only ModelOpt's file declares them."""
-    release = releases.from_zoo(zoo, "inkling_mm_model")
     for name in release.matching(r"\.experts\.w(13|2)_weight$"):
         encoded = encoders.nvfp4(release.tensors[name])
         release.tensors |= {
@@ -347,9 +380,7 @@ def inkling_nvfp4(zoo):
     return release
 
 
-def glm5_modelopt_channel(zoo):
-    release = releases.glm5(zoo)
-
+def glm5_modelopt_channel(release):
     def encode(weight):
         return encoders.fp8_blocks(weight, 1, weight.shape[1])
 
@@ -358,22 +389,21 @@ def glm5_modelopt_channel(zoo):
     return declare(release, config | {"ignore": unquantized_linears(release)})
 
 
-def glm5_w4afp8(zoo):
+def glm5_w4afp8(release):
     """INT4 experts beside FP8 linears that moeconv could read."""
-    release = releases.glm5(zoo)
     quantize(release, ROUTED, partial(encoders.int4, group=128), with_scales("weight_scale_inv", torch.int8))
     return declare(fp8_block(release, _GLM_LINEARS), {"quant_method": "w4afp8"})
 
 
 # Sound releases in forms that moeconv does not read.
 UNREAD_FORMS = {
-    "glm-5-modelopt-channel": glm5_modelopt_channel,
-    "glm-5-quark": glm5_quark,
-    "glm-5-w4afp8": glm5_w4afp8,
-    "inkling-nvfp4": inkling_nvfp4,
-    "kimi-k2.5-int4": kimi_k25_int4,
-    "qwen3.5-awq": partial(_qwen_int4, method="awq"),
-    "qwen3.5-gptq": partial(_qwen_int4, method="gptq"),
+    "glm-5-modelopt-channel": _glm5(glm5_modelopt_channel),
+    "glm-5-quark": _glm5(glm5_quark),
+    "glm-5-w4afp8": _glm5(glm5_w4afp8),
+    "inkling-nvfp4": Form("inkling_mm_model", partial(releases.from_zoo, model_type="inkling_mm_model"), inkling_nvfp4),
+    "kimi-k2.5-int4": Form("kimi_k25", partial(releases.from_zoo, model_type="kimi_k25"), kimi_k25_int4),
+    "qwen3.5-awq": _qwen3_5(partial(_qwen_int4, method="awq")),
+    "qwen3.5-gptq": _qwen3_5(partial(_qwen_int4, method="gptq")),
 }
 
 if __name__ == "__main__":
