@@ -5,7 +5,7 @@ from functools import cache
 from typing import ClassVar
 
 from moeconv import schema
-from moeconv.engines.rules import FamilyRule, SchemeRule, Verdict
+from moeconv.engines.rules import FamilyRule, SchemeRule, Verdict, matches
 from moeconv.engines.skip_lists import SkipListReader, SkipListView
 from moeconv.models.dialects.registry import QuantizationConfig
 from moeconv.models.dialects.scheme import StorageScheme
@@ -47,7 +47,9 @@ class Engine:
         family_rule = self.family_rule(family)
         if family_rule.refuses_scheme(UNQUANTIZED_LABEL):
             return Verdict.REFUSES
-        verdicts = [Verdict.of(family_rule.loads)]
+        verdicts = [] if schemes else [family_rule.verdict(UNQUANTIZED_LABEL)]
+        if mixed and family_rule.renames:  # a mixed config names its modules as the checkpoint does
+            verdicts.append(Verdict.UNKNOWN)
         for scheme in schemes:
             rule = self.scheme_rule(scheme)
             wrong_family = rule.only_families is not None and family.name not in rule.only_families
@@ -59,6 +61,9 @@ class Engine:
 
     def refusal(self, family: Family, schemes: Collection[StorageScheme]) -> str:
         """Why `judge` refuses, as the rest of a sentence that begins with the engine's title."""
+        rule = self.family_rule(family)
+        if rule.loads is False and rule.reason:
+            return f"does not load this model: {rule.reason}"
         return "does not load this format and dialect for this model"
 
     def skip_list_view(self, quantization: QuantizationConfig) -> SkipListView:
@@ -68,9 +73,9 @@ class Engine:
         reader = self.skip_list_readers.get(f"{method} {main.format_name}") or self.skip_list_readers.get(method)
         return SkipListView(reader, quantization)
 
-    def own_module_name(self, module: str, rule: FamilyRule, dialect: str) -> str:
-        """The name under which the engine looks a linear up in the skip list."""
-        return module
+    def own_module_name(self, module: str, rule: FamilyRule, scheme: StorageScheme) -> str:
+        """The name that the skip list must match, for the engine to leave this module unquantized."""
+        return module if matches(scheme.label, rule.translates_skip_list) else rule.own_name(module)
 
     def compares_input_scales(self, scheme: StorageScheme) -> bool:
         """Whether the load fails when gate's and up's input scales differ."""

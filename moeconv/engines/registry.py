@@ -9,6 +9,7 @@ from moeconv.engines.sglang import Sglang
 from moeconv.engines.transformers import Transformers
 from moeconv.engines.trtllm import Trtllm
 from moeconv.engines.vllm import Vllm
+from moeconv.models.families.family import Family
 
 ServingEngineName = Literal["vllm", "sglang", "trtllm"]
 EngineName = Literal[ServingEngineName, "transformers"]
@@ -23,6 +24,12 @@ def engines_where(test: Callable[[Engine], object]) -> list[str]:
 SERVING_ENGINES = tuple(engines_where(lambda engine: engine.serves))
 # A checkpoint must load in these, unless the user names an engine.
 DEFAULT_TARGETS = tuple(engines_where(lambda engine: engine.is_default_target))
+
+
+def under_every_name(modules: Sequence[str], family: Family) -> list[str]:
+    """A skip list with these modules, and with the names that the engines have for them."""
+    rules = [engine.family_rule(family) for engine in ENGINES.values()]
+    return sorted({*modules, *(rule.own_name(module) for rule in rules for module in modules)})
 
 
 def serve_commands(flags: Mapping[str, Sequence[str]], model: str) -> dict[str, str]:

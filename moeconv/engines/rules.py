@@ -31,6 +31,10 @@ class Verdict(Enum):
         return cls.LOADS
 
 
+def matches(text: str, globs: Iterable[str]) -> bool:
+    return any(fnmatchcase(text, glob) for glob in globs)
+
+
 @dataclass(frozen=True)
 class SchemeRule:
     """What one engine does with one storage scheme."""
@@ -68,20 +72,33 @@ class FamilyRule:
     # means always, and None never.
     fuses_shared_expert_if: dict[str, int] | None = None
     heeds_skipped_shared_expert: bool = True  # False if it fuses even where the scheme has `skip_stops_fusion`
+    # By a glob of schemes, the one name that such an engine does look up in the skip list. `{shared}` is the module.
+    fuses_unless_skipped: dict[str, str] = field(default_factory=dict)
+    # The engine looks modules up under names of its own, and does not translate the skip list. Each key is replaced
+    # in turn, as plain text, in "^<module>$".
+    renames: dict[str, str] = field(default_factory=dict)
+    translates_skip_list: tuple[str, ...] = ()  # globs of the schemes under which it does translate it
+    never_quantizes: tuple[str, ...] = ()  # globs of the linears that it builds unquantized, whatever the config says
     also_skip: dict[str, tuple[str, ...]] = field(default_factory=dict)  # by dialect, more entries for the skip list
 
     def refuses_scheme(self, label: str) -> bool:
-        return any(fnmatchcase(label, glob) for glob in self.refuses)
+        return matches(label, self.refuses)
 
     def verdict(self, label: str) -> Verdict:
         if self.refuses_scheme(label):
             return Verdict.REFUSES
-        if self.loads and any(fnmatchcase(label, glob) for glob in self.unjudged):
+        if self.loads and matches(label, self.unjudged):
             return Verdict.UNKNOWN
         return Verdict.of(self.loads)
 
     def takes_stacked(self, label: str) -> bool:
-        return any(fnmatchcase(label, glob) for glob in self.loads_stacked)
+        return matches(label, self.loads_stacked)
+
+    def own_name(self, module: str) -> str:
+        text = f"^{module}$"
+        for old, new in self.renames.items():
+            text = text.replace(old, new)
+        return text.strip("^$")
 
     def fuses_shared_expert(self, config: ModelConfig) -> bool:
         if self.fuses_shared_expert_if is None:

@@ -37,11 +37,11 @@ class Sglang(Engine):
         ),
     }
 
-    def own_module_name(self, module: str, rule: FamilyRule, dialect: str) -> str:
+    def own_module_name(self, module: str, rule: FamilyRule, scheme: StorageScheme) -> str:
         # A family needs further skip entries exactly where SGLang's attention lacks the checkpoint's prefix.
-        if dialect in rule.also_skip and ".self_attn." in module:
+        if scheme.dialect in rule.also_skip and ".self_attn." in module:
             return module.replace("language_model.", "")
-        return module
+        return super().own_module_name(module, rule, scheme)
 
     def compares_input_scales(self, scheme: StorageScheme) -> bool:
         return scheme.dialect == CompressedTensors.name and scheme.format.coding.scale_type is None

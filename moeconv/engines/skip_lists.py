@@ -37,6 +37,9 @@ class SkipListView:
         listed = dialect.listed_modules(config)
         self._listed = None if listed is None else NameList.of(listed)
 
+    def skips(self, module: str) -> bool:
+        return self.reader is not None and any(match(self._skipped, module) for match in self.reader.linears)
+
     def quantizes_linear(self, module: str, fused_module: str | None = None) -> bool:
         """`fused_module` is the engine's own module, such as `qkv_proj`, if it fuses this linear with others."""
         if self.reader is None:

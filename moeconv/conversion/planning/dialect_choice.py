@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from moeconv.conversion.planning.selection import Assignment
-from moeconv.engines.registry import ENGINES, SERVING_ENGINES
+from moeconv.engines.registry import DEFAULT_TARGETS, ENGINES, SERVING_ENGINES
 from moeconv.engines.rules import Verdict
 from moeconv.errors import MoeconvError
 from moeconv.models.dialects.registry import DIALECTS
@@ -42,7 +42,7 @@ class Scope:
 def choose_dialect(
     formats: list[Format], family: Family, dialect: str | None, engine: str | None, scope: Scope
 ) -> DialectChoice:
-    """The first of the main format's schemes that suits the `dialect` and the `engine`, where those are given."""
+    """Of the schemes that suit the `dialect` and the `engine`, the first that the most default targets take."""
     choices = _possible_choices(formats, family, scope)
     suit_engine = [choice for choice in choices if engine is None or engine in choice.engines]
     for choice in suit_engine:
@@ -57,9 +57,11 @@ def choose_dialect(
         raise MoeconvError(
             f"{subject} {wanted} in the {dialect} dialect for {family.name}. Use --dialect {suit_engine[0].dialect}."
         )
+    if engine and not usable_formats(family, engine):
+        raise MoeconvError(f"{subject} {family.name} in any form that moeconv writes. Leave out --engine.")
     other_engines = dict.fromkeys(ENGINES[name].title for choice in choices for name in choice.engines)
     remedy = f"Serve it with {' or '.join(other_engines)}"
-    if usable := _usable_formats(family, engine):
+    if usable := usable_formats(family, engine):
         remedy += f", or choose one of: {', '.join(usable)}"
     raise MoeconvError(f"{subject} {wanted} for {family.name} in any dialect. {remedy}.")
 
@@ -82,7 +84,17 @@ def _possible_choices(formats: list[Format], family: Family, scope: Scope) -> li
         unknown = [name for name, verdict in verdicts.items() if verdict is Verdict.UNKNOWN]
         if engines:
             choices.append(DialectChoice(dialect, schemes, engines, unknown))
-    return choices
+    # An engine of which nothing is known must not decide for a dialect that a default target refuses.
+    return sorted(choices, key=lambda choice: -len(set(choice.engines) & set(DEFAULT_TARGETS)))
+
+
+def usable_formats(family: Family, engine: str | None) -> list[str]:
+    """Those in which this engine, or any, is not known to refuse the routed experts."""
+    usable = []
+    for name, fmt in target_formats().items():
+        if any(engine is None or engine in choice.engines for choice in _possible_choices([fmt], family, Scope())):
+            usable.append(name)
+    return usable
 
 
 def _writable_schemes(fmt: Format, family: Family, scope: Scope) -> list[StorageScheme]:
@@ -96,16 +108,8 @@ def _writable_schemes(fmt: Format, family: Family, scope: Scope) -> list[Storage
     ]
 
 
-def _usable_formats(family: Family, engine: str | None) -> list[str]:
-    usable = []
-    for name, fmt in target_formats().items():
-        if any(engine is None or engine in choice.engines for choice in _possible_choices([fmt], family, Scope())):
-            usable.append(name)
-    return usable
-
-
 def _remedy(family: Family) -> str:
     if family.stays_stacked:
-        usable = " or ".join(_usable_formats(family, None))
+        usable = " or ".join(usable_formats(family, None))
         return f"It loads only as {usable}, with all its experts quantized and nothing else."
     return "Use fewer formats; docs/recipes.md lists the mixes that load."

@@ -4,6 +4,12 @@ from collections.abc import Iterable
 
 from moeconv.storage.header import FLOAT_DTYPES, TensorInfo
 
+_LINEAR_ENDINGS = (".weight", ".in_proj_weight")  # the second is that of torch's own attention
+# Any other name with "embed" in it may be a linear's, such as `embedding_projection`.
+_EMBEDDINGS = frozenset(
+    {"embed", "embed_tokens", "embeddings", "tok_embeddings", "word_embeddings", "pos_embed", "position_embedding"}
+)
+
 
 def skip_list(written: Iterable[TensorInfo], also: Iterable[str]) -> list[str]:
     """Every unquantized linear by its full name, and the entries of `also`.
@@ -12,9 +18,15 @@ def skip_list(written: Iterable[TensorInfo], also: Iterable[str]) -> list[str]:
     """
     # The engines build a head even when the checkpoint ties it to the embeddings.
     entries = {"lm_head", *also}
-    for tensor in written:
-        if len(tensor.shape) == 2 and tensor.dtype in FLOAT_DTYPES and tensor.name.endswith(".weight"):
-            module = tensor.name.removesuffix(".weight")
-            if "embed" not in module.rpartition(".")[2]:
-                entries.add(module)
+    matrices = {tensor.name: tensor for tensor in written if len(tensor.shape) == 2}
+    for name, tensor in matrices.items():
+        if tensor.dtype not in FLOAT_DTYPES or not name.endswith(_LINEAR_ENDINGS):
+            continue
+        module = name[: -len(".weight")]
+        parent, _, last_name = module.rpartition(".")
+        if last_name not in _EMBEDDINGS:
+            entries.add(module)
+        # A layer whose values are its keys stores no v_proj. vLLM builds one, and wants it treated as k_proj is.
+        if last_name == "k_proj" and f"{parent}.v_proj.weight" not in matrices:
+            entries.add(f"{parent}.v_proj")
     return sorted(entries)

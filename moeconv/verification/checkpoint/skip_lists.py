@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 
 from moeconv.engines.engine import Engine
+from moeconv.engines.rules import matches
 from moeconv.models.dialects.registry import QuantizationConfig
 from moeconv.models.dialects.stored import StoredWeight
 from moeconv.models.model import Model
@@ -68,7 +69,7 @@ class _Prediction:
     def __init__(self, model: Model, quantization: QuantizationConfig, engine: Engine) -> None:
         self._model = model
         self._engine = engine
-        self._dialect = quantization.dialect.name
+        self._scheme = quantization.schemes[0]
         self._rule = engine.family_rule(model.family)
         self.view = engine.skip_list_view(quantization)
 
@@ -77,7 +78,8 @@ class _Prediction:
         codes = {}
         for _, routed in self._model.routed:
             is_quantized = self._model.stored(routed).scheme is not None
-            if self.view.quantizes_experts(routed.module, routed.first_module("up")) != is_quantized:
+            names = self._own_name(routed.module), self._own_name(routed.first_module("up"))
+            if self.view.quantizes_experts(*names) != is_quantized:
                 codes[routed.module] = "wrongly-skipped" if is_quantized else "experts-not-quantized"
         for weight in linears:
             is_quantized = weight.scheme is not None
@@ -89,23 +91,29 @@ class _Prediction:
         """None means that it is not known."""
         family, reader = self._model.family, self.view.reader
         last_name = module.rpartition(".")[2]
+        if matches(module, self._rule.never_quantizes):
+            return False
         if family.is_in_tower(module):
             is_known = self._rule.quantizes_towers and "embed" not in module
-            return self.view.quantizes_linear(module) if is_known else None
+            return self.view.quantizes_linear(self._own_name(module)) if is_known else None
         if last_name == "lm_head":
             is_known = (
                 reader is not None and reader.quantizes_head and not self._model.config.get("tie_word_embeddings")
             )
-            return self.view.quantizes_linear(module) if is_known else None
+            return self.view.quantizes_linear(self._own_name(module)) if is_known else None
         if module.endswith(family.in_block("", family.router)):
-            return self._rule.quantizes_router and self.view.quantizes_linear(module)
+            return self._rule.quantizes_router and self.view.quantizes_linear(self._own_name(module))
         if last_name == family.shared_gate:
             return False
         if not _PROJECTION.search(module) or _NEVER_QUANTIZED.search(module):
             return None
 
-        own_name = self._engine.own_module_name(module, self._rule, self._dialect)
+        own_name = self._own_name(module)
+        last_name = own_name.rpartition(".")[2]
         fused_name = None
         if last_name in _FUSED_INTO:
             fused_name = own_name.removesuffix(last_name) + _FUSED_INTO[last_name]
         return self.view.quantizes_linear(own_name, fused_name)
+
+    def _own_name(self, module: str) -> str:
+        return self._engine.own_module_name(module, self._rule, self._scheme)

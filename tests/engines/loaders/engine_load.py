@@ -10,11 +10,13 @@ Exits 0 if all are ok, 1 if any fails, otherwise 2. -v shows engine logs and tra
 """
 
 import fcntl
+import json
 import os
 import shutil
 import subprocess
 import sys
 import tempfile
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
@@ -71,44 +73,60 @@ def setup():
         stamp.write_text(wanted)
 
 
-def run_worker(engine, paths, verbose):
-    """Yield a verdict for each path the worker gets to, and one for a path it dies on."""
-    with tempfile.TemporaryDirectory() as scratch, Path(scratch, "log").open("w+") as log:
-        # The engines keep caches under the home folder; give them a throwaway one.
-        env = {**clean_env(), **SETTINGS, "HOME": scratch, "XDG_CACHE_HOME": scratch}
-        env["PYTHONPYCACHEPREFIX"] = str(VENV / "bytecode")
-        command = [PYTHON, HERE / f"{engine}_worker.py", *map(os.path.abspath, paths)]
-        with subprocess.Popen(
-            command,
+class Loader:
+    """One engine in a process of its own, which is started when it is needed, and again if it dies."""
+
+    def __init__(self, engine, verbose=False):
+        self._engine = engine
+        self._verbose = verbose
+        self._resources = ExitStack()
+        self._worker = None
+
+    def verdict(self, path, flags=()):
+        """`flags` are those of the engine's command line."""
+        if self._worker is None:
+            self._start()
+        print(json.dumps([os.path.abspath(path), *flags]), file=self._worker.stdin, flush=True)
+        if line := self._worker.stdout.readline():
+            return line.rstrip()
+        status = self._worker.wait()
+        self.close()
+        return f"UNJUDGED worker ended with status {status}: run with -v for its log"
+
+    def close(self):
+        self._resources.close()
+        self._worker = None
+
+    def _start(self):
+        setup()
+        scratch = self._resources.enter_context(tempfile.TemporaryDirectory())
+        log = self._resources.enter_context(Path(scratch, "log").open("w+"))  # noqa: SIM115
+        worker = subprocess.Popen(
+            [PYTHON, HERE / f"{self._engine}_worker.py"],
             cwd=scratch,
-            env=env,
+            env=worker_env(scratch),
             text=True,
-            stdin=subprocess.DEVNULL,
+            stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            stderr=None if verbose else log,
-        ) as worker:
-            started, left = False, len(paths)
-            for line in worker.stdout:
-                if line == "ready\n":
-                    started = True
-                elif started:
-                    left -= 1
-                    yield line.rstrip()
-        if left:
+            stderr=None if self._verbose else log,
+        )
+        self._worker = self._resources.enter_context(worker)
+        if "ready\n" not in worker.stdout:
             log.seek(0)
-            errors = [line.strip() for line in log if "Error" in line] if not started else []
-            last = errors[-1][:300] if errors else "run with -v for its log"
-            verdict = f"UNJUDGED worker ended with status {worker.returncode}: {last}"
-            yield from [verdict] * (1 if started else left)
+            message = f"{self._engine} did not start:\n{log.read()[-2000:]}"
+            self.close()
+            raise RuntimeError(message)
 
 
-def verdicts(engine, paths, verbose=False):
-    """One for each path. A worker that dies is started again for the rest."""
-    setup()
-    found = []
-    while len(found) < len(paths):
-        found += run_worker(engine, paths[len(found) :], verbose)
-    return found
+def worker_env(scratch):
+    # The engines keep caches under the home folder; give them a throwaway one.
+    homes = {"HOME": scratch, "XDG_CACHE_HOME": scratch}
+    return {**clean_env(), **SETTINGS, **homes, "PYTHONPYCACHEPREFIX": str(VENV / "bytecode")}
+
+
+def verdicts(engine, paths, verbose=False, flags=()):
+    with closing(Loader(engine, verbose)) as loader:
+        return [loader.verdict(path, flags) for path in paths]
 
 
 def main(args):

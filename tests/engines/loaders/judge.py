@@ -1,15 +1,13 @@
 """The engine-independent half of a worker: watch one load and give a verdict.
 
 A worker module supplies four functions:
-    build(folder)           the engine's model for that config, with empty parameters
+    build(folder, flags)    the engine's model for that config and those flags, with empty parameters
     load(model, watch)      run the engine's loader, its (name, tensor) stream wrapped in watch()
     optional(module, name)  whether the engine is correct with that parameter left unwritten
     sizes(experts)          (real, allocated) for the hidden size, then for the intermediate size
 """
 
 import gc
-import importlib.abc
-import importlib.machinery
 import json
 import os
 import re
@@ -24,14 +22,17 @@ from unittest import mock
 VERDICTS = os.fdopen(os.dup(1), "w", buffering=1)
 os.dup2(2, 1)
 
+import posing
 import torch
 from safetensors import safe_open
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 MARKER = 0xA5
 EXPERT_PARAMETER = re.compile(r"(^|\.)w(13|2)_\w+$")
 KV_CACHE_SCALE = re.compile(r"(q|k|v|prob)_(scale|zero_point)")
+# SGLang allocates a last norm for MiniMax-M3's tower, and a scale for ZAYA's first router. It applies neither.
+NEVER_USED = re.compile(r"vision_model\.post_layernorm\.|layers\.1\.zaya_block\.router\.router_states_scale")
 NEEDS_HARDWARE = re.compile(r"cuda|gpu|kernel|platform|capability|triton|MagicMock|allocate memory", re.I)
 FIRST_PART = {
     "qkv_proj": "q_proj",
@@ -39,26 +40,6 @@ FIRST_PART = {
     "fused_qkv_a_proj": "q_a_proj",
     "fused_qkv_a_proj_with_mqa": "q_a_proj",
 }
-
-
-class Absent(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    """Answers imports of packages that an engine names but does not need for loading."""
-
-    def __init__(self, *packages):
-        # transformers must find out first that they are not really there.
-        for module in ("image_utils", "modeling_utils", "processing_utils"):
-            importlib.import_module(f"transformers.{module}")
-        self.packages = packages
-
-    def find_spec(self, name, path=None, target=None):
-        if name.partition(".")[0] in self.packages:
-            return importlib.machinery.ModuleSpec(name, self, is_package=True)
-
-    def create_module(self, spec):
-        return mock.MagicMock(name=spec.name, __name__=spec.name, __spec__=spec, __path__=[])
-
-    def exec_module(self, module):
-        pass
 
 
 def address(tensor):
@@ -74,8 +55,10 @@ class Reads(TorchDispatchMode):
         self.experts = {address(p) for n, p in model.named_parameters() if EXPERT_PARAMETER.search(n)}
 
     def watch(self, stream):
-        for name, tensor in stream:
-            tensor = tensor.clone()  # storage of its own, so the address identifies it
+        with _disable_current_modes(), torch._C.DisableTorchFunction():  # they would double the time
+            # Each gets storage of its own, so that the address identifies it.
+            tensors = [(name, tensor.clone()) for name, tensor in stream]
+        for name, tensor in tensors:
             self.left[name] = tensor.numel()
             self.unread[address(tensor)] = name, tensor
             yield name, tensor
@@ -104,6 +87,12 @@ def submit_inline(pool, function, /, *args, **kwargs):
 def raw_bytes(parameter):
     """A view with one more axis: the bytes of each element."""
     return parameter.data.unsqueeze(-1).view(torch.uint8)
+
+
+def still_marked(parameter):
+    integer = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[parameter.element_size()]
+    marker = int.from_bytes([MARKER] * parameter.element_size(), signed=True)
+    return torch.as_tensor(parameter.data.view(integer).numpy() == marker)
 
 
 def starts_at_one(module, name):
@@ -135,9 +124,11 @@ def experts_with_gaps(marked, name, hidden, intermediate):
 
 def unwritten(model, engine):
     for path, parameter, module, name in parameters(model):
-        if not parameter.numel() or KV_CACHE_SCALE.fullmatch(name):
+        if not parameter.numel() or KV_CACHE_SCALE.fullmatch(name) or NEVER_USED.search(path):
             continue
-        marked = parameter.data == 1 if starts_at_one(module, name) else (raw_bytes(parameter) == MARKER).all(-1)
+        marked = parameter.data == 1 if starts_at_one(module, name) else still_marked(parameter)
+        if not marked.numpy().any():
+            continue
         if marked.all():
             if not engine.optional(module, name):
                 yield path
@@ -159,7 +150,7 @@ def wrongly_quantized(model, dtypes):
         parent, dot, leaf = tail(path).rpartition(".")
         stored = {f"{parent}{dot}{part}.weight" for part in (leaf, FIRST_PART.get(leaf, leaf))}
         if "Linear" in method and "Unquantized" not in method and stored & plain:
-            yield path
+            yield getattr(module, "prefix", None) or path  # the name that the engine looked up
 
 
 def may_be_skipped(name, config):
@@ -190,22 +181,36 @@ def ours(error, folder):
     return isinstance(error, (ImportError, MemoryError)) or NEEDS_HARDWARE.search(message)
 
 
-def builds_unquantized(build, config):
+def config_file(folder):
+    """Mistral's own layout has another."""
+    return folder / ("config.json" if (folder / "config.json").exists() else "params.json")
+
+
+def without_quantization(config):
+    if not isinstance(config, dict):
+        return config
+    return {key: without_quantization(value) for key, value in config.items() if not key.startswith("quantization")}
+
+
+def builds_unquantized(build, source, config):
     with tempfile.TemporaryDirectory() as folder:
-        plain = {key: value for key, value in config.items() if key != "quantization_config"}
-        Path(folder, "config.json").write_text(json.dumps(plain))
+        for file in source.iterdir():
+            if file.name not in (config_file(source).name, "hf_quant_config.json"):
+                Path(folder, file.name).symlink_to(file)
+        plain = without_quantization(config)
+        Path(folder, config_file(source).name).write_text(json.dumps(plain))
         try:
-            build(folder)
+            build(folder, [])
         except Exception:
             return False
     return True
 
 
-def judge(folder, engine):
+def judge(folder, flags, engine):
     if not folder.is_dir():
         return "UNJUDGED not a folder"
     try:
-        config, dtypes = json.loads((folder / "config.json").read_text()), {}
+        config, dtypes = json.loads(config_file(folder).read_text()), {}
         for shard in folder.glob("*.safetensors"):
             with safe_open(shard, "pt") as file:
                 dtypes.update({name: file.get_slice(name).get_dtype() for name in list(file.keys())})
@@ -215,9 +220,9 @@ def judge(folder, engine):
         return "FAIL no tensors in any .safetensors file"
 
     try:
-        model = engine.build(str(folder))
+        model = engine.build(str(folder), flags)
     except Exception as error:
-        if ours(error, folder) or not builds_unquantized(engine.build, config):
+        if ours(error, folder) or not builds_unquantized(engine.build, folder, config):
             return f"UNJUDGED cannot build the model on CPU: {describe(error)}"
         return f"FAIL quantization config refused: {describe(error)}"
     if wrong := list(wrongly_quantized(model, dtypes)):
@@ -251,9 +256,11 @@ def judge(folder, engine):
 def serve(engine):
     print("ready", file=VERDICTS)
     gc.freeze()
-    for folder in sys.argv[1:]:
+    for line in sys.stdin:
+        folder, *flags = json.loads(line)
         try:
-            verdict = judge(Path(folder), engine)
+            with posing.OnTheCpu():
+                verdict = judge(Path(folder), flags, engine)
         except Exception as error:
             verdict = f"UNJUDGED the check itself broke: {describe(error)}"
         print(verdict, file=VERDICTS)

@@ -5,22 +5,73 @@ import sys
 from pathlib import Path
 
 import judge
+import posing
 
-sys.meta_path.append(judge.Absent("torchvision", "torchaudio"))
+LIBRARIES = ("torchvision", "torchaudio")
+KERNELS = (
+    "vllm._C_stable_libtorch",
+    "vllm._moe_C_stable_libtorch",
+    "vllm._flashkda_C",
+    "vllm.vllm_flash_attn._vllm_fa2_C",
+)
+sys.meta_path.insert(0, posing.Absent(*LIBRARIES, *KERNELS))
 
 import torch
+import vllm.platforms
+from vllm.platforms.cuda import NonNvmlCudaPlatform
+
+
+class PosingPlatform(NonNvmlCudaPlatform):
+    """vLLM has other classes for some models on a CPU, and none for many."""
+
+    device_name = device_type = "cpu"
+    dispatch_key = "CPU"
+    dist_backend = "gloo"
+
+    @classmethod
+    def device_count(cls):
+        return 1
+
+    @classmethod
+    def get_device_communicator_cls(cls):
+        return "vllm.distributed.device_communicators.base_device_communicator.DeviceCommunicatorBase"
+
+    @classmethod
+    def get_attn_backend_cls(cls, selected_backend, attn_selector_config, num_heads=None):
+        """Takes one that imports without a GPU. It holds no weights."""
+        name = "TRITON_MLA" if attn_selector_config.use_mla else "TRITON_ATTN"
+        return AttentionBackendEnum["FLASHMLA_SPARSE" if attn_selector_config.use_sparse else name].get_path()
+
+    @classmethod
+    def get_vit_attn_backend(cls, head_size, dtype, backend=None):
+        return AttentionBackendEnum.TORCH_SDPA
+
+
+posing.pose_as_a_gpu()
+vllm.platforms._current_platform = vllm.platforms.current_platform = PosingPlatform()
+torch.library.register_fake = lambda *a, **k: lambda function: function  # it demands that the kernel is real
+torch.ops._C = torch.ops._flashkda_C = posing.NoKernels()
+
 from vllm import distributed
 from vllm.config import ModelConfig, VllmConfig, set_current_vllm_config
 from vllm.model_executor.kernels.linear import LinearKernelOracle
 from vllm.model_executor.layers.fused_moe.experts.marlin_moe import MarlinExperts
 from vllm.model_executor.layers.fused_moe.oracle import fp8, mxfp4, nvfp4
 from vllm.model_executor.model_loader import get_model_loader
-from vllm.model_executor.model_loader.utils import initialize_model
+from vllm.model_executor.model_loader.utils import get_model_cls, initialize_model
 from vllm.model_executor.models import registry
-from vllm.platforms.cpu import CpuPlatform
+from vllm.utils.flashinfer import has_flashinfer
 from vllm.utils.torch_utils import set_default_torch_dtype
+from vllm.v1.attention.backends.registry import AttentionBackendEnum
+from vllm.v1.worker.workspace import init_workspace_manager
 
 QUANTIZATION = "vllm.model_executor.layers.quantization"
+# By module, the functions that would compile or start a kernel while a model is built.
+NOT_WITHOUT_A_GPU = {
+    "vllm.model_executor.layers.sparse_attn_indexer": {"has_deep_gemm": True},
+    "vllm.models.glm5next.sparse_indexer": {"has_deep_gemm": True},
+    "vllm.models.deepseek_v41.nvidia.model": {"prepare_ampere_mhc": None},
+}
 
 
 def stub_kernel_choice():
@@ -43,7 +94,7 @@ def stub_kernel_choice():
     LinearKernelOracle.maybe_skip_for_requantization_source = staticmethod(lambda: True)
 
 
-def build(folder):
+def build(folder, flags):
     global config
     config = VllmConfig(
         model_config=ModelConfig(model=folder, dtype="bfloat16", skip_tokenizer_init=True, enforce_eager=True)
@@ -53,6 +104,8 @@ def build(folder):
             rendezvous = "file://" + str(Path("rendezvous").resolve())
             distributed.init_distributed_environment(1, 0, rendezvous, 0, "gloo")
             distributed.initialize_model_parallel(1, 1)
+        get_model_cls(config.model_config)  # this imports the model's modules
+        posing.replace_where_imported(NOT_WITHOUT_A_GPU)
         return initialize_model(config)
 
 
@@ -71,6 +124,8 @@ def optional(module, name):
 
 
 def sizes(experts):
+    if not hasattr(experts, "moe_config"):  # Inkling's shared experts, which are never padded
+        return (1, 1), (1, 1)
     moe = experts.moe_config
     return (
         (moe.hidden_dim_unpadded, moe.hidden_dim),
@@ -79,6 +134,10 @@ def sizes(experts):
 
 
 stub_kernel_choice()
-CpuPlatform.check_and_update_config = classmethod(lambda cls, config: None)  # serving settings
+has_flashinfer()  # vLLM remembers the no, and so chooses none of its kernels
+sys.meta_path.append(posing.Absent("flashinfer", "cutlass", "cuda", "quack"))
+init_workspace_manager(torch.device("cpu"))
+posing.stand_in_for_remote_configs()
 registry._run_in_subprocess = lambda inspect: inspect()  # a child would lack the stubs
-judge.serve(sys.modules[__name__])
+if __name__ == "__main__":
+    judge.serve(sys.modules[__name__])
