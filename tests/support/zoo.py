@@ -32,7 +32,7 @@ LEFT_OUT = {
 _PLAIN = """
     afmoe aria axk1 axk2 beam cohere2_moe deepseek_v2 deepseek_v3 deepseek_v32 deepseek_v4 dots1 ergo ernie4_5_moe
     exaone_moe flex_olmo flint glm4_moe glm4_moe_lite glm4v_moe glm5_next glm_moe_dsa gpt_oss granitemoe
-    granitemoe_swa hy_v3 hy_v4 hy_v4_vl inkling_mm_model inkling2 inkling2_loop jetmoe kimi_k25 kimi_linear kolibri1
+    granitemoe_swa hy_v3 hy_v4 hy_v4_vl inkling_mm_model inkling2 jetmoe kimi_k25 kolibri1
     laguna lara_mini llama4 mellum mimo_v2_flash minicpm5_moe minimax minimax_m2 minimax_m3_vl mistral4
     mistral_large4 mixtral muse_spark olmoe openai_privacy_filter param2moe phimoe qwen2_moe qwen3_5_moe qwen3_moe
     qwen3_next qwen3_omni_moe qwen3_vl_moe qwen4_moe sarvam_mla sarvam_moe solar_open unlimited_ocr
@@ -71,7 +71,9 @@ FAMILIES = {name: {} for name in _PLAIN.split()} | {
     "granitemoehybrid": {"mamba_n_heads": 16, "mamba_d_state": 16, "layer_types": _HYBRID},
     "granitemoeshared": {"shared_intermediate_size": WIDTH},
     "hunyuan_v1_moe": {"head_dim": 128},
+    "inkling2_loop": {"n_layers_per_attn_res_block": 1, "loop_layer_index_start": 1, "loop_layer_index_end": 3},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False},
+    "kimi_linear": {"layer_types": _HYBRID},
     "kolibri1_1": {
         "index_layers": [3],
         "index_num_heads": 1,
@@ -85,6 +87,7 @@ FAMILIES = {name: {} for name in _PLAIN.split()} | {
     "nemotron_h_omni": _NEMOTRON,
     "qwen4_exp": {
         "ple_layer_ids": [2],
+        "number_of_conv_states": 3,
         "ple_embed_dim": HIDDEN,
         "ngram_vocab_size_base": 64,
         "split_ngram_parts": 2,

@@ -19,7 +19,8 @@ from moeconv.models.model import open_model
 from moeconv.models.reference.moe import down_inputs, expert_outputs
 from moeconv.numerics.tensor import dequantize
 from moeconv.storage.tensors import CPU
-from tests.support.checkpoints import load, read_json
+from tests.support.checkpoints import load
+from tests.support.lively import load_in_transformers
 from tests.support.weights import relative_error
 from tests.support.zoo import FAMILIES, LEFT_OUT
 
@@ -57,13 +58,6 @@ def test_the_table_is_what_the_generator_writes(zoo, model_type):
         return
     text = (KNOWN / f"{model_type}.toml").read_text()
     assert tables.updated(text, describe(checkpoint.config, checkpoint.tensors)) == text
-
-
-def load_in_transformers(folder):
-    from moeconv.models.families.introspection.building import model_class
-
-    kind = model_class(read_json(folder)["model_type"])
-    return kind.from_pretrained(folder, dtype=torch.float32, experts_implementation="eager").requires_grad_(False)
 
 
 def counterpart(loaded, experts):

@@ -12,10 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from moeconv.models.families.introspection.building import BuiltModel, is_experts
+from moeconv.models.families.introspection.building import BuiltModel, give_stand_in_values, is_experts
 
 _TOKENS = 3
-_LARGEST_REAL_TENSOR = 2**16  # larger ones are a single number, repeated without memory
 
 
 @dataclass(frozen=True)
@@ -49,7 +48,7 @@ class _Finished(Exception):
 def trace(model: BuiltModel) -> list[LayerTrace]:
     """Returns the calls within each layer. It changes the model, which is good for nothing else afterwards."""
     generator = torch.Generator().manual_seed(0)
-    _give_values(model.decoder, generator)
+    give_stand_in_values(model.decoder, generator)
     for module in model.decoder.modules():
         if stand_in := _stand_in(module, generator):
             module.forward = stand_in
@@ -65,21 +64,6 @@ def trace(model: BuiltModel) -> list[LayerTrace]:
     except _Finished:
         pass
     return traces
-
-
-def _give_values(decoder: nn.Module, generator: torch.Generator) -> None:
-    def values(tensor: Tensor) -> Tensor:
-        if not tensor.is_floating_point():
-            return torch.ones((), dtype=tensor.dtype).expand(tensor.shape)
-        if tensor.numel() > _LARGEST_REAL_TENSOR:
-            return torch.full((), 0.01, dtype=tensor.dtype).expand(tensor.shape)
-        return (0.25 + torch.rand(tensor.shape, generator=generator) / 2).to(tensor.dtype)
-
-    for module in decoder.modules():
-        for name, parameter in list(module.named_parameters(recurse=False)):
-            setattr(module, name, nn.Parameter(values(parameter), requires_grad=False))
-        for name, buffer in list(module.named_buffers(recurse=False)):
-            setattr(module, name, values(buffer))
 
 
 def _stand_in(module: Any, generator: torch.Generator) -> Callable[..., Tensor] | None:
