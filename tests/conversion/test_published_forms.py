@@ -92,6 +92,12 @@ def test_unreadable_experts_beside_readable_linears_are_no_fault(published, name
         moeconv.verify(changed(published, name, tmp_path, change), headers_only=True)
 
 
+def test_a_newer_family_in_an_older_ones_form_is_no_fault(published, tmp_path):
+    folder = changed(published, "deepseek-v4-base", tmp_path, lambda release: release.config.update(model_type="newer"))
+    with pytest.raises(MoeconvError, match="cannot read"):
+        moeconv.verify(folder, headers_only=True)
+
+
 def test_deepseek_v4_to_nvfp4_is_exact_and_keeps_the_rest(published, tmp_path):
     folder, release = published("deepseek-v4")
     report = moeconv.quantize(folder, tmp_path / "nvfp4", format="nvfp4")
@@ -141,7 +147,7 @@ def test_a_config_that_names_other_experts_is_a_fault(published, name, change, e
 
 def test_a_lost_scale_is_a_fault(published, tmp_path):
     folder = changed(published, "deepseek-v4", tmp_path, lambda release: release.drop(r"1\.ffn\.experts\.2\.w1\.scale"))
-    assert [code for code, _, _ in faults(folder, headers_only=True)] != []
+    assert [code for code, _, _ in faults(folder, headers_only=True)] in (["tensor-incomplete"], ["tensor-shape"])
 
 
 def test_mimos_fused_attention_is_copied_or_refused(published, tmp_path):

@@ -63,10 +63,15 @@ def kv_cache_scales(model: Model) -> list[str]:
     return [name for name in model.checkpoint.tensors if name.endswith(KV_CACHE_SCALES)]
 
 
-def kv_cache_warnings(dropped: list[str]) -> list[str]:
-    if not dropped:
-        return []
-    return [f"The source's KV-cache scales are dropped ({listing(dropped)}), so serve with the default cache dtype."]
+def kv_cache_warnings(model: Model) -> list[str]:
+    if dropped := kv_cache_scales(model):
+        return [
+            f"The source's KV-cache scales are dropped ({listing(dropped)}), so serve with the default cache dtype."
+        ]
+    config = model.quantization.config if model.quantization else {}
+    if config.get("kv_cache_scheme") or config.get("kv_cache_quant_algo"):
+        return ["The source declares a quantized KV cache, and the output does not. The engines take --kv-cache-dtype."]
+    return []
 
 
 def _further_skip_entries(model: Model, dialect: str, quantized: set[str]) -> list[str]:

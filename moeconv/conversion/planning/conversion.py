@@ -31,7 +31,7 @@ def plan_dequantization(model: Model, max_shard_size: int | str | None) -> Plan:
     _require_quantized(model)
     dropped = kv_cache_scales(model)
     works = with_copies(model.checkpoint, decode_rest(model, []) + decode_tables(model), dropped)
-    warnings = kv_cache_warnings(dropped)
+    warnings = kv_cache_warnings(model)
     if chunked := chunked_weights(model):
         warnings.append(
             f"The rows of {listing(chunked)} stay in the order of their training ranks. The engines may undo that "
@@ -72,16 +72,18 @@ def plan_conversion(model: Model, dialect: str | None, engine: str | None, max_s
     for layer, mlp in model.routed:
         if fmt := model.weights[mlp.all_weights()[0]].format:
             modules[choice.schemes[fmt]].append(mlp.module)
-            works += _moving_experts(model, layer, mlp, choice.schemes[fmt])
+            if mlp.stacked:
+                works += _moving_experts(model, layer, mlp, choice.schemes[fmt])
     for weight, fmt in quantized:
-        if weight.name not in routed_weights:
-            if len(weight.shape) == 2:
-                works.append(LinearsWork((weight,), (_moved_weight(weight, choice.schemes[fmt], is_routed=False),)))
+        is_routed = weight.name in routed_weights
+        if len(weight.shape) == 2:
+            works.append(LinearsWork((weight,), (_moved_weight(weight, choice.schemes[fmt], is_routed),)))
+        if not is_routed:
             modules[choice.schemes[fmt]].append(weight.module)
     dropped = kv_cache_scales(model)
     works = with_copies(model.checkpoint, works, dropped)
 
-    warnings = kv_cache_warnings(dropped)
+    warnings = kv_cache_warnings(model)
     stores_input_scales = any("input_scale" in scheme.suffixes for scheme in modules)
     if stores_input_scales and any("input_scale" not in weight.parts for weight, _ in quantized):
         warnings.append(

@@ -23,15 +23,14 @@ def keep_in_place(
     """How to change the routed experts alone, if that is all that the recipe asks for and it keeps more."""
     formats = {assignment.format for assignment in assignments if assignment.fused.is_routed}
     fmt = formats.pop()
-    if formats or fmt is None or recipe.dialect not in (None, Native.name):
+    if model.quantization is None or formats or fmt is None or recipe.dialect not in (None, Native.name):
         return None
     for assignment in assignments:
         stored = {model.weights[name].format for name in assignment.fused.weights}
         if assignment.entry and not assignment.fused.is_routed and stored != {assignment.format}:
             return None
-    promises_powers_of_two = model.quantization is not None and model.quantization.power_of_two
-    if promises_powers_of_two and recipe.power_of_two_scales is False and fmt.coding.scale_type == "f32":
-        return None
+    if model.quantization.power_of_two and recipe.power_of_two_scales is False and fmt.coding.scale_type == "f32":
+        return None  # the config would promise what the new scales are not
 
     in_groups = {name for assignment in assignments for name in assignment.fused.weights}
     if all(_stays_anyway(weight, in_groups) and weight.format == fmt for weight in quantized_linears(model)):

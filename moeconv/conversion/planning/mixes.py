@@ -25,6 +25,8 @@ class InPlace:
 
 def quantized_linears(model: Model) -> list[StoredWeight]:
     """The quantized weights that are neither routed experts nor lookup tables."""
+    if model.quantization is None:
+        return []
     routed = {
         name for layer in model.layers for mlp in layer.mlps if mlp.role == "routed" for name in mlp.all_weights()
     }

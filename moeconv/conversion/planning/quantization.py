@@ -115,7 +115,7 @@ def _plan_with_new_config(
     power_of_two = _uses_powers_of_two(model, recipe, assignments)
     configs = quantized_configs(model, works, modules, power_of_two)
     serving = plan_serving(model, assignments, choice, recipe.engine)
-    warnings += kv_cache_warnings(dropped) + serving.warnings
+    warnings += kv_cache_warnings(model) + serving.warnings
     plan = assemble(model, works, configs, max_shard_size, warnings, format=main.format_name, dialect=choice.dialect)
     return replace(plan, serve_flags=serving.flags, power_of_two=power_of_two)
 

@@ -67,6 +67,10 @@ def unread_form(
         return f"Some weights, such as {grouping.leftovers[0]}, are quantized as {listing(kinds):.200}"
     if settings := quantization.dialect.unknown_settings(quantization.config):
         return f"{grouping.leftovers[0]} may follow the quantization config's {listing(settings):.200}"
+    if not quantization.has_known_family:
+        of_any_family = quantization.dialect.declared(quantization.config)
+        if not try_grouping(tensors, of_any_family).leftovers:
+            return f"{grouping.leftovers[0]} is stored as in another family's release, in a model of unknown type"
     return None
 
 

@@ -11,8 +11,8 @@ EXPERT_DTYPE = "expert_dtype"
 _EXPERT_METHODS = (EXPERT_DTYPE, "moe_quant_algo", "moe_quant_format", "routed_experts_quant_method", "store_dtype")
 # ModelOpt describes such experts further with these.
 _ABOUT_EXPERTS = ("config_groups", "group_size", "ignore", "producer", "quant_algo", "quantized_layers")
-# transformers writes this default into every FP8 config that it saves.
-_NO_OTHER_METHOD = (EXPERT_DTYPE, "fp8")
+# This value hands them nowhere. transformers writes it as the `expert_dtype` of every FP8 config that it saves.
+_NO_OTHER_METHOD = "fp8"
 
 
 class Native(Dialect):
@@ -21,7 +21,6 @@ class Native(Dialect):
     mixes_formats = False
     keys = (
         *_EXPERT_METHODS,
-        *_ABOUT_EXPERTS,
         "activation_scheme",
         "dequantize",
         "engram_embed_block_size",
@@ -39,13 +38,13 @@ class Native(Dialect):
     )
 
     def unread_kinds(self, config: Config, declared: list[StorageScheme]) -> list[str]:
-        return [
-            f"{key} {config[key]}"
-            for key in _EXPERT_METHODS
-            if config.get(key)
-            and (key, config[key]) != _NO_OTHER_METHOD
-            and not any(key in scheme.config for scheme in declared)
-        ]
+        return [f"{key} {config[key]}" for key in _unknown_methods(config, declared)]
+
+    def unknown_settings(self, config: Config) -> list[str]:
+        unknown = super().unknown_settings(config)
+        if config.get("moe_quant_algo"):
+            unknown = [key for key in unknown if key not in _ABOUT_EXPERTS]
+        return unknown + _unknown_methods(config, self.declared(config))
 
     def declare(self, contents: Contents) -> Config:
         (scheme,) = contents.modules
@@ -94,6 +93,12 @@ def with_experts(config: Config, family: str, experts: StorageScheme) -> Config:
         if scheme.suits(family) and _same(config.get("quant_method"), scheme.config["quant_method"]):
             result |= scheme.otherwise
     return (result | experts.config) if takes_experts(experts) else result
+
+
+def _unknown_methods(config: Config, declared: list[StorageScheme]) -> list[str]:
+    """The keys that hand the experts to a method which is none of these schemes."""
+    handing = [key for key in _EXPERT_METHODS if config.get(key) and not _same(config[key], _NO_OTHER_METHOD)]
+    return [key for key in handing if not any(key in scheme.config for scheme in declared)]
 
 
 def _same(value: Any, wanted: Any) -> bool:

@@ -11,6 +11,7 @@ from moeconv.models.dialects.modelopt import QUANT_FILE, ModelOpt, config_in_fil
 from moeconv.models.dialects.native import EXPERT_DTYPE, Native
 from moeconv.models.dialects.scheme import StorageScheme
 from moeconv.models.families.config import ModelConfig
+from moeconv.models.families.family import STANDARD
 from moeconv.models.families.registry import family_of
 from moeconv.numerics.formats import all_formats
 from moeconv.storage.checkpoint import Checkpoint
@@ -30,6 +31,7 @@ class QuantizationConfig:
     dialect: Dialect
     config: Config
     schemes: list[StorageScheme]
+    has_known_family: bool = True
 
     @property
     def is_rotated(self) -> bool:
@@ -61,8 +63,10 @@ def read_quantization_config(checkpoint: Checkpoint) -> QuantizationConfig | Non
         raise Malformed("packed", file_name, f"{files.label} is packed for a kernel. Run `moeconv unpack` on it first.")
     settings = ModelConfig(checkpoint.config)
     dialect = dialect_of(config)
-    if dialect and (schemes := dialect.declared(config, family_of(settings).name)):
-        return QuantizationConfig(dialect, config, [_with_chunks(scheme, settings) for scheme in schemes])
+    family = family_of(settings)
+    if dialect and (schemes := dialect.declared(config, family.name)):
+        schemes = [_with_chunks(scheme, settings) for scheme in schemes]
+        return QuantizationConfig(dialect, config, schemes, has_known_family=family is not STANDARD)
 
     details = [str(config[key]) for key in ("quant_algo", "format", "weight_block_size") if key in config]
     raise MoeconvError(
