@@ -1,7 +1,7 @@
 """Writes the output's config, and its dialect's own files."""
 
 from moeconv.conversion.planning.work import Work
-from moeconv.engines.registry import ENGINES
+from moeconv.engines.registry import ENGINES, under_every_name
 from moeconv.errors import listing
 from moeconv.models.dialects.dialect import Config, Contents
 from moeconv.models.dialects.native import Native, with_experts
@@ -21,7 +21,7 @@ def quantized_configs(
     quantized = {module for names in modules.values() for module in names}
     written = (tensor for work in works for tensor in work.writes())
     skip = skip_list(written, _further_skip_entries(model, dialect.name, quantized))
-    contents = Contents(modules, skip, model.config.dtype, power_of_two)
+    contents = Contents(modules, under_every_name(skip, model.family), model.config.dtype, power_of_two)
     config = dialect.declare(contents)
     if dialect.name == Native.name:
         config = with_experts(config, model.family.name, next(iter(modules)))

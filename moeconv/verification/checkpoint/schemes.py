@@ -1,6 +1,7 @@
 """Checks the names and dtypes of quantized tensors against their scheme, and what each engine makes of them."""
 
 from moeconv.engines.registry import ENGINES, SERVING_ENGINES
+from moeconv.engines.shared_experts import fuses_shared_expert
 from moeconv.models.dialects.dialect import tables
 from moeconv.models.dialects.native import takes_experts, unmet_settings
 from moeconv.models.dialects.row_major import stored_dtype
@@ -144,18 +145,10 @@ def _check_mtp_layer(layer: Layer, routed: MlpSpec, scheme: StorageScheme, findi
 def _check_shared_experts(model: Model, layer: Layer, routed_scheme: StorageScheme, findings: Findings) -> None:
     if takes_experts(routed_scheme) and routed_scheme.families:  # the engines know that such a release mixes
         return
-    # Where a config lists each module's format, the engines compare the shared expert's with the routed ones'.
-    quantization = model.quantization
-    is_listed = quantization is not None and quantization.dialect.listed_modules(quantization.config) is not None
     for mlp in layer.mlps:
         fmt = model.stored(mlp).format
         if mlp.role != "shared" or fmt == routed_scheme.format:
             continue
-        affected = []
-        for name in SERVING_ENGINES:
-            rule = ENGINES[name].family_rule(model.family)
-            heeds_skip = rule.heeds_skipped_shared_expert and ENGINES[name].scheme_rule(routed_scheme).skip_stops_fusion
-            if rule.fuses_shared_expert(model.config) and not ((fmt is None or is_listed) and heeds_skip):
-                affected.append(name)
+        affected = [name for name in SERVING_ENGINES if fuses_shared_expert(ENGINES[name], model, mlp, routed_scheme)]
         detail = f"It is {fmt.name if fmt else 'unquantized'}, beside {routed_scheme.format_name} routed experts."
         findings.add("shared-expert-fusion", mlp.module, detail, affected)
