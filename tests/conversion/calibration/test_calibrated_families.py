@@ -1,0 +1,99 @@
+"""Each family is calibrated and evaluated. These take seconds each, so without `--all-families` only a few run."""
+
+import pytest
+import torch
+
+import moeconv
+from moeconv import MoeconvError
+from moeconv.conversion.calibration.observers import HEADROOM
+from moeconv.models.model import open_model
+from moeconv.models.reference.moe import down_inputs
+from moeconv.models.runner.texts import load_tokenizer, token_rows
+from moeconv.numerics.tensor import dequantize
+from moeconv.storage.tensors import CPU
+from tests.support.checkpoints import read_json
+from tests.support.lively import lively, load_in_transformers, logits_in_transformers
+from tests.support.text import with_text
+
+ROWS = {"samples": 4, "sequence_length": 32, "device": "cpu"}
+ONLY_MXFP4 = ("gpt_oss", "openai_privacy_filter")
+ALWAYS = ("deepseek_v4",)
+
+
+@pytest.fixture
+def speaking_model(request, zoo, model_type, tmp_path):
+    if model_type not in ALWAYS and not request.config.getoption("--all-families"):
+        pytest.skip("this runs with --all-families")
+    return with_text(lively(zoo(model_type), tmp_path / "lively"), tmp_path)[:2]
+
+
+def faults(folder, source):
+    findings = moeconv.verify(folder, source=source, device="cpu").findings
+    return [(finding.code, finding.tensor) for finding in findings if finding.severity == "fault"]
+
+
+def test_fitted_experts_verify_and_are_no_worse(zoo, model_type, speaking_model, tmp_path, monkeypatch):
+    monkeypatch.setattr("moeconv.conversion.calibration.fitting._ENOUGH_TOKENS", 32)  # so that down is refitted
+    source, text = speaking_model
+    # Two layers are enough for the second to make up for the first.
+    last_two = open_model(source).routed[-2:]
+    recipe = tmp_path / "recipe.toml"
+    recipe.write_text(f"keep_first_layers = {last_two[0][0].index}")
+    plain, fitted = ("mxfp4", "mxfp4") if model_type in ONLY_MXFP4 else ("nvfp4a16", "nvfp4")
+    moeconv.quantize(source, tmp_path / "plain", format=plain, recipe=recipe, device="cpu")
+    options = {"format": fitted, "recipe": recipe, "calibration": text, "generated_samples": 0, **ROWS}
+    report = moeconv.quantize(source, tmp_path / "fitted", **options)
+    assert report.rounding == "gptq" and not faults(tmp_path / "fitted", source)
+
+    rescaled = set()
+    if "moeconv-rescaling.json" in report.files:
+        rescaled = set(read_json(tmp_path / "fitted", "moeconv-rescaling.json")["layers"])
+    bounded = {mlp.module for _, mlp in last_two if mlp.activation.largest_output < torch.inf}
+    assert not rescaled & bounded and (rescaled or bounded)
+
+    before, after = (
+        moeconv.evaluate(tmp_path / name, source=source, text=text, weights_only=True, **ROWS).texts[0]
+        for name in ("plain", "fitted")
+    )
+    print(f"KL {model_type} {before.kl.value:.3g} {after.kl.value / before.kl.value:.2f}")
+    assert 0 < after.kl.value <= before.kl.value
+    assert (after.perplexity is None) == (model_type == "openai_privacy_filter")
+
+
+def calls_of_experts(reference, rows):
+    """For each layer with experts, in order: the arguments of each call of them in transformers' own model."""
+    calls = {}
+    for name, module in reference.named_modules():
+        is_experts = name.endswith(".experts") and "attention" not in name
+        if (is_experts or type(module).__name__ == "JetMoeMoE") and "model.decoder." not in name:
+            module.register_forward_pre_hook(lambda _, arguments, name=name: calls.setdefault(name, []).append(arguments))
+    logits_in_transformers(reference, rows)
+    return calls.values()
+
+
+def test_measured_input_scales_are_those_of_the_experts_in_transformers(zoo, model_type, speaking_model, tmp_path):
+    source, text = speaking_model
+    options = {"format": "fp8", "calibration": text, **ROWS}
+    if model_type in ONLY_MXFP4:
+        with pytest.raises(MoeconvError, match="mxfp4"):
+            moeconv.quantize(source, tmp_path / "out", **options)
+        return
+    moeconv.quantize(source, tmp_path / "out", **options)
+    assert not faults(tmp_path / "out", source)
+    assert moeconv.evaluate(tmp_path / "out", source=source, text=text, **ROWS).texts[0].activations == "simulated"
+
+    model, output = open_model(source), open_model(tmp_path / "out")
+    rows = token_rows(text, load_tokenizer(model), ROWS["samples"], ROWS["sequence_length"])
+    by_layer = calls_of_experts(load_in_transformers(source), rows)
+    for (_, mlp), (_, quantized), calls in zip(model.routed, output.routed, by_layer, strict=True):
+        stored = output.stored(quantized).load(output.folder, range(1), CPU)
+        peak = max(tokens.abs().max() for tokens, *_ in calls)
+        assert 0.999 < stored.input_scale * 448 / (HEADROOM * peak) < 1.126, mlp.module  # it is rounded up to 4 bits
+        if len(calls[0]) == 1:  # Llama 4's and JetMoE's experts are given no routing
+            continue
+        experts = model.stored(mlp).load(model.folder, range(mlp.count), CPU).map(dequantize)
+        peaks = []
+        for tokens, ids, weights in calls:
+            every_expert = down_inputs(experts, tokens.flatten(0, -2).expand(mlp.count, -1, -1)).abs().amax(2)
+            peaks.append(every_expert.T.gather(1, ids)[weights != 0].max())
+        assert 0.999 < stored.down_input_scale * 448 / (HEADROOM * max(peaks)) < 1.126, mlp.module
