@@ -1,12 +1,14 @@
 """Zoo models in which every tensor matters, and transformers' own model of them."""
 
 import shutil
+from unittest.mock import patch
 
+import pytest
 import torch
 from safetensors.torch import save_file
 
 from tests.support.checkpoints import load, read_json
-from tests.support.zoo import EXPERTS
+from tests.support.zoo import EXPERTS, FAMILIES, build_zoo_model, save_zoo_model
 
 
 def lively(source, folder):
@@ -24,6 +26,22 @@ def lively(source, folder):
     shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors"))
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     return folder
+
+
+def variant(model_type, folder, **settings):
+    """Write a zoo model with other settings."""
+    import transformers
+
+    if model_type not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"transformers {transformers.__version__} has no {model_type}")
+    with patch.dict(FAMILIES, {model_type: FAMILIES[model_type] | settings}):
+        save_zoo_model(build_zoo_model(model_type), model_type, folder / "constant")
+    return lively(folder / "constant", folder / "variant")
+
+
+def skip_unless_all_families(request):
+    if not request.config.getoption("--all-families"):
+        pytest.skip("this takes seconds, and runs with --all-families")
 
 
 def load_in_transformers(folder):

@@ -6,13 +6,14 @@ import torch
 import moeconv
 from moeconv import MoeconvError
 from moeconv.conversion.calibration.observers import HEADROOM
+from moeconv.conversion.execution.layer_feed import LayerFeed
 from moeconv.models.model import open_model
 from moeconv.models.reference.moe import down_inputs
 from moeconv.models.runner.texts import load_tokenizer, token_rows
 from moeconv.numerics.tensor import dequantize
 from moeconv.storage.tensors import CPU
-from tests.support.checkpoints import read_json
-from tests.support.lively import lively, load_in_transformers, logits_in_transformers
+from tests.support.checkpoints import assert_same_tensors, load, read_json
+from tests.support.lively import lively, load_in_transformers, logits_in_transformers, skip_unless_all_families, variant
 from tests.support.text import with_text
 
 ROWS = {"samples": 4, "sequence_length": 32, "device": "cpu"}
@@ -22,8 +23,8 @@ ALWAYS = ("deepseek_v4",)
 
 @pytest.fixture
 def speaking_model(request, zoo, model_type, tmp_path):
-    if model_type not in ALWAYS and not request.config.getoption("--all-families"):
-        pytest.skip("this runs with --all-families")
+    if model_type not in ALWAYS:
+        skip_unless_all_families(request)
     return with_text(lively(zoo(model_type), tmp_path / "lively"), tmp_path)[:2]
 
 
@@ -32,7 +33,7 @@ def faults(folder, source):
     return [(finding.code, finding.tensor) for finding in findings if finding.severity == "fault"]
 
 
-def test_fitted_experts_verify_and_are_no_worse(zoo, model_type, speaking_model, tmp_path, monkeypatch):
+def test_fitted_experts_verify_and_are_no_worse(model_type, zoo, speaking_model, tmp_path, monkeypatch):
     monkeypatch.setattr("moeconv.conversion.calibration.fitting._ENOUGH_TOKENS", 32)  # so that down is refitted
     source, text = speaking_model
     # Two layers are enough for the second to make up for the first.
@@ -55,7 +56,6 @@ def test_fitted_experts_verify_and_are_no_worse(zoo, model_type, speaking_model,
         moeconv.evaluate(tmp_path / name, source=source, text=text, weights_only=True, **ROWS).texts[0]
         for name in ("plain", "fitted")
     )
-    print(f"KL {model_type} {before.kl.value:.3g} {after.kl.value / before.kl.value:.2f}")
     assert 0 < after.kl.value <= before.kl.value
     assert (after.perplexity is None) == (model_type == "openai_privacy_filter")
 
@@ -71,7 +71,7 @@ def calls_of_experts(reference, rows):
     return calls.values()
 
 
-def test_measured_input_scales_are_those_of_the_experts_in_transformers(zoo, model_type, speaking_model, tmp_path):
+def test_measured_input_scales_are_those_of_the_experts_in_transformers(model_type, zoo, speaking_model, tmp_path):
     source, text = speaking_model
     options = {"format": "fp8", "calibration": text, **ROWS}
     if model_type in ONLY_MXFP4:
@@ -97,3 +97,55 @@ def test_measured_input_scales_are_those_of_the_experts_in_transformers(zoo, mod
             every_expert = down_inputs(experts, tokens.flatten(0, -2).expand(mlp.count, -1, -1)).abs().amax(2)
             peaks.append(every_expert.T.gather(1, ids)[weights != 0].max())
         assert 0.999 < stored.down_input_scale * 448 / (HEADROOM * max(peaks)) < 1.126, mlp.module
+
+
+LOOPING = {"n_layers_per_attn_res_block": 1, "loop_layer_index_start": 1, "loop_layer_index_end": 3}
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "resumes"),
+    [
+        ("glm_moe_dsa", {"indexer_types": ["full"] + ["shared"] * 3, "index_topk": 8}, True),
+        ("zaya", {}, True),  # each router hands a state to the next
+        ("gemma4", {"num_kv_shared_layers": 2}, False),
+        ("inkling2_loop", LOOPING, False),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_layers_that_hand_on_more_than_hidden_states(request, name, settings, resumes, tmp_path, monkeypatch):
+    if name != "glm_moe_dsa":
+        skip_unless_all_families(request)
+    source, text, _ = with_text(variant(name, tmp_path, **settings), tmp_path)
+    finish_layer = LayerFeed.finish_layer
+    finished, last_outputs = [], []
+
+    def interrupt_once(self, layer, record, output):
+        finished.append(layer.index)
+        if finished == [0, 1, 2]:
+            raise KeyboardInterrupt
+        if layer.index == 3:
+            last_outputs.append(output.hidden_states)
+        finish_layer(self, layer, record, output)
+
+    monkeypatch.setattr(LayerFeed, "finish_layer", interrupt_once)
+    options = {"format": "fp8", "calibration": text, **ROWS}
+    with pytest.raises(KeyboardInterrupt):
+        moeconv.quantize(source, tmp_path / "out", **options)
+    moeconv.quantize(source, tmp_path / "out", **options)
+    assert finished[3:] == ([2, 3] if resumes else [0, 1, 2, 3])
+    moeconv.quantize(source, tmp_path / "clean", **options)
+    assert torch.equal(*last_outputs)
+    assert_same_tensors(load(tmp_path / "out"), load(tmp_path / "clean"))
+
+
+@pytest.mark.parametrize("name", ["diffusion_gemma", "openai_privacy_filter"])
+def test_a_model_that_does_not_write_token_by_token_is_not_asked_to(request, zoo, name, tmp_path):
+    if name == "diffusion_gemma":
+        skip_unless_all_families(request)
+    source, text, _ = with_text(zoo(name), tmp_path)
+    options = {"format": "mxfp4", "calibration": text, "dry_run": True, **ROWS}
+    moeconv.quantize(source, tmp_path / "out", **options)
+    with pytest.raises(MoeconvError, match="Leave out --generated-samples"):
+        moeconv.quantize(source, tmp_path / "out", generated_samples=1, **options)
+    with pytest.raises(MoeconvError, match="Use --text"):
+        moeconv.evaluate(source, source=source, tasks="gsm8k")

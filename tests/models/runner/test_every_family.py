@@ -4,13 +4,16 @@ import pytest
 import torch
 
 import moeconv
-from moeconv.models.model import open_model
+from moeconv import MoeconvError
+from moeconv.models.model import Model, open_model
 from moeconv.models.runner.experts import StreamedExperts
 from moeconv.models.runner.generation import generate
 from moeconv.models.runner.rehearsal import Rehearsal
 from moeconv.models.runner.runner import Runner
 from moeconv.storage.tensors import CPU
-from tests.support.lively import lively, load_in_transformers, logits_in_transformers
+from tests.support.checkpoints import edited, load, read_json, save
+from tests.support.lively import lively, load_in_transformers, logits_in_transformers, skip_unless_all_families
+from tests.support.published import FORMS
 from tests.support.weights import relative_error
 
 IDS = torch.randint(3, 64, (3, 12), generator=torch.Generator().manual_seed(0))
@@ -65,7 +68,9 @@ def test_it_predicts_and_writes_as_transformers_does(zoo, model_type, tmp_path, 
     assert relative_error(torch.stack(steps, 1)[1], expected) < (2e-2 if model_type == "minimax" else 1e-4)
 
 
-def test_quantized_output_predicts_as_its_decoded_copy_does_in_transformers(zoo, model_type, tmp_path):
+def test_quantized_output_predicts_as_its_decoded_copy_does_in_transformers(request, zoo, model_type, tmp_path):
+    if model_type != "qwen3_5_moe":
+        skip_unless_all_families(request)
     source = lively(zoo(model_type), tmp_path / "source")
     moeconv.quantize(source, tmp_path / "out", format="mxfp4", rounding="absmax", device="cpu")  # BF16 holds it exactly
     moeconv.dequantize(tmp_path / "out", tmp_path / "decoded", device="cpu")
@@ -77,3 +82,64 @@ def test_a_rehearsal_shows_where_the_experts_add_straight_to_the_hidden_states(z
     model = open_model(zoo(model_type))
     expected = {} if model_type in INDIRECT else {layer.index: GAINS.get(model_type, 1) for layer, _ in model.routed}
     assert Rehearsal(model).residual_gains == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("form", ["deepseek-v4", "glm-5-fp8", "qwen3.5", "qwen4-fp8", "minimax-m3-mxfp8"])
+def test_a_published_form_predicts_as_its_values_do_in_transformers(request, zoo, form, tmp_path):
+    if form != "deepseek-v4":
+        skip_unless_all_families(request)
+    release = FORMS[form](lambda model_type: lively(zoo(model_type), tmp_path / model_type))
+    release.save(tmp_path / "published")
+    # transformers gets the numbers that the codes stand for, in float32.
+    scales = (".scale", "weight_scale_inv", "weight_scale")
+    tensors = {name: tensor for name, tensor in load(tmp_path / "published").items() if not name.endswith(scales)}
+    config = {key: value for key, value in read_json(tmp_path / "published").items() if key != "quantization_config"}
+    save(tmp_path / "plain", tensors | release.values, config)
+    expected = logits_in_transformers(load_in_transformers(tmp_path / "plain"), IDS)
+    assert relative_error(logits_of(runner_for(tmp_path / "published")), expected) < 2e-5
+
+
+def test_an_ngram_table_is_read_one_piece_at_a_time(zoo, monkeypatch):
+    runner = runner_for(zoo("qwen4_exp"))
+    pieces = [name for name in runner.model.weights if ".ngram_embedding." in name]
+    read = []
+    read_weight = Model.read
+    monkeypatch.setattr(Model, "read", lambda self, name, device: read.append(name) or read_weight(self, name, device))
+    runner.hidden_states(IDS)
+    assert read == pieces and len(pieces) == 2
+    assert not any("ngram_embedding" in name for name in runner.module.state_dict())
+
+
+def test_a_text_model_whose_head_transformers_has_only_beside_a_tower(zoo, tmp_path):
+    whole = lively(zoo("step3p7"), tmp_path / "whole")
+    tensors = {name: tensor for name, tensor in load(whole).items() if name.startswith(("model.", "lm_head."))}
+    save(tmp_path / "text", tensors, read_json(whole)["text_config"])
+    assert read_json(tmp_path / "text")["model_type"] == "step3p5"
+    assert torch.equal(logits_of(runner_for(tmp_path / "text")), logits_of(runner_for(whole)))
+
+
+@pytest.mark.parametrize("form", ["deepseek-v4.1", "kimi-k3", "mimo-v2.5-fp8", "mistral-large-3", "step-5"])
+def test_a_model_that_only_the_engines_have_is_refused_with_what_works(request, zoo, form, texts, tmp_path):
+    if form != "step-5":
+        skip_unless_all_families(request)
+    source = tmp_path / "source"
+    FORMS[form](zoo).save(source)
+    with pytest.raises(MoeconvError, match=r"has no model .* without --calibration"):
+        moeconv.quantize(source, tmp_path / "out", format="nvfp4", calibration=texts[0], device="cpu")
+    assert not (tmp_path / "out").exists()
+    with pytest.raises(MoeconvError, match="--server"):
+        moeconv.evaluate(source, source=source, text=texts[0], device="cpu")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda tensors: tensors.update({"model.layers.1.mlp.extra.weight": torch.ones(4, 4)}), "no place for .*extra"),
+        (lambda tensors: tensors.pop("model.layers.1.self_attn.k_norm.weight"), "needs .*k_norm.*no such tensor"),
+        (lambda tensors: tensors.pop("lm_head.weight"), "needs lm_head.weight"),
+        (lambda tensors: tensors.update({"model.norm.weight": torch.ones(3)}), r"model.norm.weight gives \[3\]"),
+    ],
+)
+def test_a_checkpoint_that_is_not_transformers_model_is_refused(family, change, message, tmp_path):
+    with pytest.raises(MoeconvError, match=message):
+        runner_for(edited(family("qwen3_moe")[0], tmp_path / "changed", change))
