@@ -27,6 +27,7 @@ from moeconv.models.runner.rehearsal import Rehearsal
 from moeconv.models.runner.routed import Routed
 from moeconv.models.runner.runner import LayerOutput, Runner, hidden_states_of
 from moeconv.report import Coverage
+from moeconv.storage.header import FLOAT_DTYPES
 from moeconv.storage.output import json_bytes
 from moeconv.storage.side_files import RESCALING
 from moeconv.verification.checks.weights import require_finite
@@ -45,7 +46,7 @@ class Calibrator:
         self._feed = LayerFeed(executor, self._fitted_works)
         self._layers = {layer.index: layer for layer in self._model.layers if not layer.is_mtp}
         self._unquantized_experts = StreamedExperts(self._model, self._device, self._see_experts_input)
-        self._rehearsal = Rehearsal(self._model)
+        self._rehearsal = Rehearsal(self._model, self._device)
         # A model may run a layer several times. Each visit is measured, and the last one fits and finishes the layer.
         self._visits_left = Counter(self._rehearsal.visits)
         self._open_records: dict[int, LayerRecord] = {}
@@ -126,7 +127,9 @@ class Calibrator:
     def _raise_for_overflow(self, layer: Layer) -> None:
         """Name the weight that is not finite, if there is one, and otherwise the layer."""
         all_layers = tuple(f"{other.name}." for other in self._model.layers)
-        for name in self._model.weights:
+        for name, weight in self._model.weights.items():
+            if "values" in weight.parts and weight.parts["values"].dtype not in FLOAT_DTYPES:
+                continue
             is_embedding = "embed" in name and not name.startswith(all_layers)
             if name.startswith(f"{layer.name}.") or (layer.index == 0 and is_embedding):
                 require_finite(self._model.require(name, ""), name)

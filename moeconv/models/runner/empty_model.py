@@ -1,10 +1,13 @@
 """Builds transformers' model for a checkpoint, without any weights. Importing this needs transformers."""
 
+import itertools
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
 import transformers
+from torch.nn.modules.module import register_module_module_registration_hook
+from torch.utils.hooks import RemovableHandle
 
 from moeconv.errors import MoeconvError
 from moeconv.models.families.introspection.building import BuiltModel, build_any, has_model_class
@@ -14,6 +17,8 @@ from moeconv.models.model import Model
 # denoiser's weights and predicts the next token, but is not how that model writes.
 Kind = Literal["causal", "diffusion", "classifier"]
 
+_MODULES_PER_WEIGHT = 4
+_SPARE_MODULES = 5000  # for towers that the checkpoint leaves out
 _HEADS = ("lm_head", "score")
 WITHOUT_RUNNING = (
     "`quantize` without --calibration and `verify --source` need no such model, and `eval --tasks NAMES --server URL "
@@ -62,7 +67,8 @@ def build_empty_model(model: Model) -> EmptyModel:
     if outer is None and not has_model_class(config["model_type"]):
         raise MoeconvError(_why_no_model(model))
     try:
-        built = build_any(outer or config)
+        with _at_most_modules(_SPARE_MODULES + _MODULES_PER_WEIGHT * len(model.weights)):
+            built = build_any(outer or config)
     except Exception as error:  # transformers rejects a config with errors of many types
         raise MoeconvError(
             f"transformers cannot build the model from its config.json ({error}). {WITHOUT_RUNNING}"
@@ -87,6 +93,17 @@ def compute_tables(decoder: Any, device: torch.device) -> None:
             decoder._init_weights(module)
         for name in names:
             setattr(module, name, getattr(module, name).to(device))
+
+
+def _at_most_modules(limit: int) -> RemovableHandle:
+    """A config is untrusted, and may ask for a tower of a billion layers."""
+    counter = itertools.count()
+
+    def count(*_: Any) -> None:
+        if next(counter) > limit:
+            raise ValueError("it asks for far more modules than the checkpoint has weights")
+
+    return register_module_module_registration_hook(count)
 
 
 def _outer_config(model: Model, config: dict[str, Any]) -> dict[str, Any] | None:

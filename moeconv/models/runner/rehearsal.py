@@ -13,14 +13,15 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
+from moeconv.errors import MoeconvError
 from moeconv.models.model import Model
 from moeconv.models.runner.routed import Routed
 from moeconv.models.runner.runner import LayerOutput, Runner, hidden_states_of
-from moeconv.storage.tensors import CPU
 
 if TYPE_CHECKING:
     from moeconv.models.runner.stored_weights import LinearInput
 
+_MOST_VISITS = 64
 _IDS = torch.tensor([[3, 4, 5]])
 # A nudge this large leaves no trace of what it is added to, so that a factor on it can be read off exactly.
 _NUDGE = 2.0**36
@@ -29,15 +30,18 @@ _NUDGE = 2.0**36
 class Rehearsal(Runner):
     """The run happens on construction, and the public attributes hold what it showed."""
 
-    def __init__(self, model: Model) -> None:
-        super().__init__(model, CPU, _stand_in_experts)
+    def __init__(self, model: Model, device: torch.device) -> None:
+        super().__init__(model, device, _stand_in_experts)
         self.visits: list[int] = []  # the layers' indices, in the order in which they run
         # By a layer's index, what its experts' output is multiplied by as it is added to `Routed.residual`. A layer
         # that does anything else with either is not here, as under sandwich norms, hyper-connections or a latent width.
         self.residual_gains: dict[int, float] = {}
         self._outputs: dict[int, LayerOutput] = {}
         self.wrap_layer = self._probe_layer
-        self._result = self.hidden_states(_IDS).last_hidden_state
+        try:
+            self._result = self.hidden_states(_IDS).last_hidden_state
+        except Exception as error:  # a config that transformers accepts can still fail in any way when it runs
+            raise MoeconvError(f"transformers cannot run the model ({error}). Check config.json.") from error
 
     def can_resume_after(self, last: int) -> bool:
         """Return whether this layer's output is all that the rest of the model needs of the layers up to it."""
@@ -53,7 +57,7 @@ class Rehearsal(Runner):
     def _provide_weights(self, linear_input: LinearInput | None) -> None:
         from moeconv.models.families.introspection.building import give_stand_in_values
 
-        give_stand_in_values(self.module, torch.Generator().manual_seed(0))
+        give_stand_in_values(self.module, torch.Generator().manual_seed(0), self.device)
         for module in self.module.modules():
             if type(module) is nn.Linear:
                 module.forward = partial(_stand_in_linear, module.out_features)  # type: ignore[method-assign]
@@ -61,6 +65,8 @@ class Rehearsal(Runner):
                 module.forward = partial(_stand_in_embedding, module.embedding_dim)  # type: ignore[method-assign]
 
     def _probe_layer(self, index: int, hidden: Tensor, run: Callable[[], LayerOutput]) -> LayerOutput:
+        if self.visits.count(index) == _MOST_VISITS:
+            raise ValueError(f"it runs a layer more than {_MOST_VISITS} times")
         if self.layers[index].routed:
             gain = self._gain(hidden, run, _nudged_output)
             if gain and self._gain(hidden, run, _nudged_residual) == 1:
@@ -88,7 +94,7 @@ def _nudge_for(values: Tensor) -> Tensor:
     """Return powers of two that differ by row and column, which no norm or projection leaves in proportion."""
     rows, columns = values.shape
     exponents = torch.arange(rows)[:, None] % 3 + torch.arange(columns) % 5
-    return _NUDGE * exponents.float().exp2()
+    return (_NUDGE * exponents.float().exp2()).to(values.device)
 
 
 def _nudged_output(routed: Routed) -> Tensor:
@@ -106,9 +112,9 @@ def _stand_in_experts(routed: Routed) -> Tensor:
 
 def _stand_in_linear(width: int, values: Tensor) -> Tensor:
     """Each output is one of the inputs times a factor. That takes no matrix, and is still no identity."""
-    outputs = torch.arange(1, width + 1)
+    outputs = torch.arange(1, width + 1, device=values.device)
     return values[..., outputs % values.shape[-1]] * outputs.sin()
 
 
 def _stand_in_embedding(width: int, ids: Tensor) -> Tensor:
-    return (ids[..., None] + torch.arange(width)).sin()
+    return (ids[..., None] + torch.arange(width, device=ids.device)).sin()

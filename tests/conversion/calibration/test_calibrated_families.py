@@ -36,10 +36,10 @@ def faults(folder, source):
 def test_fitted_experts_verify_and_are_no_worse(model_type, zoo, speaking_model, tmp_path, monkeypatch):
     monkeypatch.setattr("moeconv.conversion.calibration.fitting._ENOUGH_TOKENS", 32)  # so that down is refitted
     source, text = speaking_model
-    # Two layers are enough for the second to make up for the first.
-    last_two = open_model(source).routed[-2:]
+    # Two layers are enough for the second to make up for the first. DeepSeek-V4's first layers route by a hash.
+    quantized = open_model(source).routed[0 if model_type == "deepseek_v4" else -2 :]
     recipe = tmp_path / "recipe.toml"
-    recipe.write_text(f"keep_first_layers = {last_two[0][0].index}")
+    recipe.write_text(f"keep_first_layers = {quantized[0][0].index}")
     plain, fitted = ("mxfp4", "mxfp4") if model_type in ONLY_MXFP4 else ("nvfp4a16", "nvfp4")
     moeconv.quantize(source, tmp_path / "plain", format=plain, recipe=recipe, device="cpu")
     options = {"format": fitted, "recipe": recipe, "calibration": text, "generated_samples": 0, **ROWS}
@@ -49,7 +49,7 @@ def test_fitted_experts_verify_and_are_no_worse(model_type, zoo, speaking_model,
     rescaled = set()
     if "moeconv-rescaling.json" in report.files:
         rescaled = set(read_json(tmp_path / "fitted", "moeconv-rescaling.json")["layers"])
-    bounded = {mlp.module for _, mlp in last_two if mlp.activation.largest_output < torch.inf}
+    bounded = {mlp.module for _, mlp in quantized if mlp.activation.largest_output < torch.inf}
     assert not rescaled & bounded and (rescaled or bounded)
 
     before, after = (
@@ -66,7 +66,9 @@ def calls_of_experts(reference, rows):
     for name, module in reference.named_modules():
         is_experts = name.endswith(".experts") and "attention" not in name
         if (is_experts or type(module).__name__ == "JetMoeMoE") and "model.decoder." not in name:
-            module.register_forward_pre_hook(lambda _, arguments, name=name: calls.setdefault(name, []).append(arguments))
+            module.register_forward_pre_hook(
+                lambda _, arguments, name=name: calls.setdefault(name, []).append(arguments)
+            )
     logits_in_transformers(reference, rows)
     return calls.values()
 

@@ -43,7 +43,9 @@ def test_it_predicts_and_writes_as_transformers_does(zoo, model_type, tmp_path, 
 
     def watch(_index, _hidden, run):
         # A weight that is not loaded is on the meta device, or is one number repeated.
-        held.extend(name for name, weight in runner.module.named_parameters() if not weight.is_meta and weight.stride(0))
+        held.extend(
+            name for name, weight in runner.module.named_parameters() if not weight.is_meta and weight.stride(0)
+        )
         return run()
 
     runner.wrap_layer = watch
@@ -81,7 +83,7 @@ def test_quantized_output_predicts_as_its_decoded_copy_does_in_transformers(requ
 def test_a_rehearsal_shows_where_the_experts_add_straight_to_the_hidden_states(zoo, model_type):
     model = open_model(zoo(model_type))
     expected = {} if model_type in INDIRECT else {layer.index: GAINS.get(model_type, 1) for layer, _ in model.routed}
-    assert Rehearsal(model).residual_gains == pytest.approx(expected)
+    assert Rehearsal(model, CPU).residual_gains == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("form", ["deepseek-v4", "glm-5-fp8", "qwen3.5", "qwen4-fp8", "minimax-m3-mxfp8"])
@@ -143,3 +145,11 @@ def test_a_model_that_only_the_engines_have_is_refused_with_what_works(request, 
 def test_a_checkpoint_that_is_not_transformers_model_is_refused(family, change, message, tmp_path):
     with pytest.raises(MoeconvError, match=message):
         runner_for(edited(family("qwen3_moe")[0], tmp_path / "changed", change))
+
+
+def test_a_config_that_asks_for_a_huge_tower_is_refused(family, tmp_path):
+    def deepen(config):
+        config["vision_config"]["depth"] = 10**9
+
+    with pytest.raises(MoeconvError, match="far more modules"):
+        runner_for(edited(family("qwen3_vl_moe")[0], tmp_path / "changed", config=deepen))

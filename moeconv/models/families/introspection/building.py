@@ -88,15 +88,15 @@ def build_any(raw_config: dict[str, Any], attention: str | None = None) -> Built
     raise NotUnderstood("its language model has no list of layers")
 
 
-def give_stand_in_values(model: nn.Module, generator: torch.Generator) -> None:
+def give_stand_in_values(model: nn.Module, generator: torch.Generator, device: torch.device | None = None) -> None:
     """Gives every weight and buffer a value that takes next to no memory, so that a few tokens can run."""
 
     def values(tensor: Tensor) -> Tensor:
         if not tensor.is_floating_point():
-            return torch.ones((), dtype=tensor.dtype).expand(tensor.shape)
+            return torch.ones((), dtype=tensor.dtype, device=device).expand(tensor.shape)
         if tensor.numel() > _LARGEST_REAL_STAND_IN:
-            return torch.full((), 0.01, dtype=tensor.dtype).expand(tensor.shape)
-        return (0.25 + torch.rand(tensor.shape, generator=generator) / 2).to(tensor.dtype)
+            return torch.full((), 0.01, dtype=tensor.dtype, device=device).expand(tensor.shape)
+        return (0.25 + torch.rand(tensor.shape, generator=generator) / 2).to(device, tensor.dtype)
 
     for module in model.modules():
         for name, parameter in list(module.named_parameters(recurse=False)):
