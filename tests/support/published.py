@@ -235,7 +235,8 @@ def mimo_v2_mxfp4(release):
 
 def ling3_mxfp4(release):
     quantize(release, ROUTED, encoders.mxfp4, with_scales("weight_scale_inv", torch.int8, E8M0))
-    fp8_block(release, MLPS).config["quantization_config"]["routed_experts_quant_method"] = "mxfp4"
+    fp8_block(release, rf"{MLPS}|\.(o_proj|dense)\.weight$")
+    release.config["quantization_config"]["routed_experts_quant_method"] = "mxfp4"
     return release
 
 

@@ -59,21 +59,23 @@ def ways_in_place(model: Model, fmt: Format) -> Iterator[InPlace]:
 def mixed_choice(model: Model, choice: DialectChoice, kept: Collection[StoredWeight]) -> DialectChoice | None:
     """The choice, with a scheme of its dialect for the format of each of these weights. None if there is none."""
     schemes = dict(choice.schemes)
+    engines = set(choice.engines)
     for stored in dict.fromkeys(weight.scheme for weight in kept if weight.scheme):
         if stored.format in schemes:
             continue
         candidates = [
             scheme
             for scheme in schemes_of(stored.format)
-            if scheme.dialect == choice.dialect and scheme.suits(model.family.name) and _holds_any_linear(scheme)
+            if scheme.dialect == choice.dialect and scheme.suits(model.family.name) and scheme.kept_for
         ]
         if not candidates or not DIALECTS[choice.dialect].mixes_formats:
             return None
         # A family's loaders know the names of its release.
         schemes[stored.format] = max(candidates, key=lambda scheme: scheme.suffixes == stored.suffixes)
-    if not all(_holds_any_linear(schemes[weight.format]) for weight in kept if weight.format):
-        return None
-    return _judged(model, schemes, schemes.values(), mixed=len(schemes) > 1)
+        engines &= set(schemes[stored.format].kept_for)
+    # The rules of a release's own scheme are about such a mix already.
+    mixed = len(schemes) > 1 and not any(scheme.read_only for scheme in schemes.values())
+    return _only_for(_judged(model, schemes, schemes.values(), mixed), engines)
 
 
 def serves_as_widely(choice: DialectChoice, usual: DialectChoice | None, engine: str | None) -> bool:
@@ -98,10 +100,6 @@ def _expert_schemes(
     yield from own or [scheme for scheme in others if not scheme.families]
 
 
-def _holds_any_linear(scheme: StorageScheme) -> bool:
-    return scheme.linears and scheme.reads_skip_list and not scheme.tables and not scheme.chunked
-
-
 def _judged(
     model: Model, schemes: dict[Format, StorageScheme], present: Collection[StorageScheme], mixed: bool
 ) -> DialectChoice:
@@ -114,6 +112,10 @@ def _judged(
 def _without_fusing_engines(model: Model, choice: DialectChoice) -> DialectChoice:
     """Such an engine would load the shared expert, in the linears' format, into a slot of the routed experts'."""
     fusing = {engine.name for engine in engines_that_fuse_shared_experts(model, choice.engines)}
-    engines = [name for name in choice.engines if name not in fusing]
-    unknown = [name for name in choice.unknown_engines if name not in fusing]
+    return _only_for(choice, set(choice.engines) - fusing)
+
+
+def _only_for(choice: DialectChoice, names: set[str]) -> DialectChoice:
+    engines = [name for name in choice.engines if name in names]
+    unknown = [name for name in choice.unknown_engines if name in names]
     return DialectChoice(choice.dialect, choice.schemes, engines, unknown)

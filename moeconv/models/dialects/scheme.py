@@ -28,6 +28,9 @@ class StorageScheme:
     read_only: bool = False  # it is never chosen as a dialect, though an output may keep it from its source
     families: tuple[str, ...] = ()  # if there are any, it is the own form of these families, and no other has it
     other_scale_dtypes: tuple[str, ...] = ()  # further dtypes in which the engines take the block scales
+    # The engines for which a source's linears are kept in it, unasked, in a config that mixes formats. SGLang matches
+    # such a config to the linears that it fuses in each family's own way, and often not at all.
+    kept_for: tuple[str, ...] = ()
 
     # These four are for a scheme to which a config hands its routed experts, while the linears have another.
     beside: tuple[str, ...] = ()  # the linears' formats beside which moeconv writes it
