@@ -173,6 +173,16 @@ def test_mimos_blocks_restart_even_where_one_grid_would_fit(published, tmp_path)
     assert values[:, 0].tolist() == [1] * 128 + [2] * 72 + [3] * 128 + [4] * 72
 
 
+def test_a_kept_config_gets_the_skip_entries_that_it_lacks(published, tmp_path):
+    def shorten(release):
+        release.config["quantization_config"]["ignored_layers"] = ["lm_head"]
+
+    folder = changed(published, "mimo-v2.5-fp8", tmp_path / "source", shorten)
+    assert {code for code, _, _ in faults(folder, headers_only=True)} == {"not-skipped"}
+    moeconv.quantize(folder, tmp_path / "output", format="mxfp4")
+    assert faults(tmp_path / "output", headers_only=True) == []
+
+
 def test_exponents_may_be_stored_as_floats(published, tmp_path):
     def widen(release):
         for name in release.matching(r"\.experts\..*_inv$"):
@@ -233,9 +243,8 @@ def test_convert_respells_experts_for_the_engine(published, tmp_path):
     moeconv.quantize(folder, tmp_path / "vllm", format="mxfp4", engine="vllm")
     moeconv.convert(tmp_path / "vllm", tmp_path / "sglang", engine="sglang")
     assert quantization_config(tmp_path / "vllm")["store_dtype"] == "mxfp4"
-    assert quantization_config(tmp_path / "sglang").keys() ^ release.config["quantization_config"].keys() == {
-        "routed_experts_quant_method"
-    }
+    assert "store_dtype" not in quantization_config(tmp_path / "sglang")
+    assert quantization_config(tmp_path / "sglang")["routed_experts_quant_method"] == "mxfp4"
     before, after = load(tmp_path / "vllm"), load(tmp_path / "sglang")
     module = "model.layers.4.mlp.experts.1.up_proj"
     assert torch.equal(after[f"{module}.weight_scale_inv"].view(torch.uint8), before[f"{module}.weight_scale"])

@@ -237,6 +237,8 @@ def ling3_mxfp4(release):
     quantize(release, ROUTED, encoders.mxfp4, with_scales("weight_scale_inv", torch.int8, E8M0))
     fp8_block(release, rf"{MLPS}|\.(o_proj|dense)\.weight$")
     release.config["quantization_config"]["routed_experts_quant_method"] = "mxfp4"
+    skipped = release.config["quantization_config"]["modules_to_not_convert"]
+    skipped += [name.replace(".attention.", ".self_attn.") for name in skipped if ".attention." in name]  # for SGLang
     return release
 
 

@@ -2,6 +2,7 @@
 
 from moeconv.conversion.planning.work import Work
 from moeconv.engines.registry import ENGINES, under_every_name
+from moeconv.engines.skip_lists import NATIVE_KEYS
 from moeconv.errors import listing
 from moeconv.models.dialects.dialect import Config, Contents
 from moeconv.models.dialects.native import Native, with_experts
@@ -33,6 +34,13 @@ def configs_with_experts(model: Model, experts: StorageScheme) -> dict[str, byte
     """The source's config, for an output that differs from it only in the scheme of its routed experts."""
     assert model.quantization is not None, "only a quantized source has a config to keep"
     config = with_experts(model.quantization.config, model.family.name, experts)
+    # A release's skip list may have been written for one engine. One that has none needs none.
+    lists = [config[key] for key in NATIVE_KEYS if config.get(key) and isinstance(config[key], list)]
+    if lists:
+        unquantized = (weight.parts["values"] for weight in model.weights.values() if weight.scheme is None)
+        needed = under_every_name(skip_list(unquantized, also=()), model.family)
+        listed = [entry for entry in lists[0] if isinstance(entry, str)]
+        config |= dict.fromkeys(NATIVE_KEYS, sorted({*listed, *needed}))
     return {model.checkpoint.layout.config: json_bytes(_model_config(model, config))}
 
 

@@ -11,7 +11,7 @@ from moeconv.conversion.planning.configs import (
     unquantized_configs,
 )
 from moeconv.conversion.planning.dialect_choice import DialectChoice, Scope, choose_dialect
-from moeconv.conversion.planning.mixes import InPlace, ways_in_place
+from moeconv.conversion.planning.mixes import InPlace, serving_in_place, ways_in_place
 from moeconv.conversion.planning.plan import Plan, assemble, with_copies
 from moeconv.conversion.planning.selection import Assignment
 from moeconv.conversion.planning.serving import engines_that_build_mtp_unquantized, plan_serving
@@ -125,7 +125,7 @@ def _plan_in_place(model: Model, way: InPlace, engine: str | None, max_shard_siz
         scheme = way.mtp_experts if layer.is_mtp else main
         if model.stored(mlp).scheme not in (None, scheme):
             works += _moving_experts(model, layer, mlp, scheme)
-    serving = plan_serving(model, [], way.choice, engine)
+    serving = serving_in_place(model, [], way, engine)
     plan = assemble(
         model,
         with_copies(model.checkpoint, works),

@@ -4,8 +4,10 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from moeconv.conversion.planning.dialect_choice import DialectChoice
-from moeconv.conversion.planning.serving import engines_that_fuse_shared_experts
-from moeconv.engines.registry import ENGINES, SERVING_ENGINES
+from moeconv.conversion.planning.selection import Assignment
+from moeconv.conversion.planning.serving import Serving, engines_that_fuse_shared_experts, plan_serving
+from moeconv.conversion.planning.targets import chunked_weights
+from moeconv.engines.registry import DEFAULT_TARGETS, ENGINES, SERVING_ENGINES
 from moeconv.engines.rules import Verdict
 from moeconv.models.dialects.native import Native, takes_experts
 from moeconv.models.dialects.registry import DIALECTS
@@ -56,6 +58,17 @@ def ways_in_place(model: Model, fmt: Format) -> Iterator[InPlace]:
             yield InPlace(choice, mtp_experts)
 
 
+def serving_in_place(model: Model, changed: list[Assignment], way: InPlace, engine: str | None) -> Serving:
+    if engine or not chunked_weights(model):
+        return plan_serving(model, changed, way.choice, engine)
+    # No other output is possible, so the usual advice to name the engine cannot help.
+    serving = plan_serving(model, changed, way.choice, way.choice.engines[0])
+    for name in DEFAULT_TARGETS:
+        if name not in way.choice.engines:
+            serving.warnings.append(f"{ENGINES[name].title} does not load this model with experts in this format.")
+    return serving
+
+
 def mixed_choice(model: Model, choice: DialectChoice, kept: Collection[StoredWeight]) -> DialectChoice | None:
     """The choice, with a scheme of its dialect for the format of each of these weights. None if there is none."""
     schemes = dict(choice.schemes)
@@ -75,6 +88,8 @@ def mixed_choice(model: Model, choice: DialectChoice, kept: Collection[StoredWei
         engines &= set(schemes[stored.format].kept_for)
     # The rules of a release's own scheme are about such a mix already.
     mixed = len(schemes) > 1 and not any(scheme.read_only for scheme in schemes.values())
+    if mixed:  # the config would name modules as the checkpoint does
+        engines = {name for name in engines if not ENGINES[name].family_rule(model.family).renames}
     return _only_for(_judged(model, schemes, schemes.values(), mixed), engines)
 
 

@@ -12,7 +12,7 @@ from moeconv.conversion.planning.configs import (
 )
 from moeconv.conversion.planning.dialect_choice import DialectChoice, Scope, choose_dialect
 from moeconv.conversion.planning.keeping import keep_in_a_mix, keep_in_place, open_linears
-from moeconv.conversion.planning.mixes import InPlace, quantized_linears, ways_in_place
+from moeconv.conversion.planning.mixes import InPlace, quantized_linears, serving_in_place, ways_in_place
 from moeconv.conversion.planning.plan import Plan, assemble, with_copies
 from moeconv.conversion.planning.selection import Assignment, assign_formats, routed_formats
 from moeconv.conversion.planning.serving import (
@@ -37,7 +37,7 @@ def plan_quantization(model: Model, recipe: Recipe, max_shard_size: int | str | 
     model.require_understood()
     assignments = assign_formats(model, recipe)
     try:
-        _require_no_chunked_weights(model)
+        _require_no_chunked_weights(model, recipe.engine)
         usual = _choose_dialect(model, recipe, assignments)
     except MoeconvError:
         in_place = keep_in_place(model, recipe, assignments, None)
@@ -66,7 +66,7 @@ def _plan_in_place(
         _require_widths(model, fused, scheme.format)
         changed.append(replace(assignment, format=scheme.format))
         works.append(_quantizing_work(model, recipe, assignment, scheme))
-    serving = plan_serving(model, changed, way.choice, recipe.engine)
+    serving = serving_in_place(model, changed, way, recipe.engine)
     plan = assemble(
         model,
         with_copies(model.checkpoint, works),
@@ -120,12 +120,16 @@ def _plan_with_new_config(
     return replace(plan, serve_flags=serving.flags, power_of_two=power_of_two)
 
 
-def _require_no_chunked_weights(model: Model) -> None:
+def _require_no_chunked_weights(model: Model, engine: str | None) -> None:
     """The engines would misread the order of their rows in any other form."""
     chunked = chunked_weights(model)
     if not chunked:
         return
-    fitting = [name for name, fmt in target_formats().items() if any(ways_in_place(model, fmt))]
+    fitting = [
+        name
+        for name, fmt in target_formats().items()
+        if any(engine in (None, *way.choice.engines) for way in ways_in_place(model, fmt))
+    ]
     raise MoeconvError(
         f"{listing(chunked)} is stored by training rank, and the engines read it correctly only as it is. So only the "
         f"routed experts can change: choose one of {', '.join(fitting)}, with no other setting."
