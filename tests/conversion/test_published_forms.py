@@ -93,7 +93,14 @@ def test_unreadable_experts_beside_readable_linears_are_no_fault(published, name
 
 
 def test_a_newer_family_in_an_older_ones_form_is_no_fault(published, tmp_path):
-    folder = changed(published, "deepseek-v4-base", tmp_path, lambda release: release.config.update(model_type="newer"))
+    def as_deepseeks(release):
+        release.config["model_type"] = "newer"
+        release.rename("weight_scale_inv$", "scale")
+
+    assert faults(changed(published, "glm-5-fp8", tmp_path / "a", as_deepseeks), headers_only=True) == []
+    folder = changed(
+        published, "mistral-large-3-fp8", tmp_path / "b", lambda release: release.config.update(model_type="newer")
+    )
     with pytest.raises(MoeconvError, match="cannot read"):
         moeconv.verify(folder, headers_only=True)
 

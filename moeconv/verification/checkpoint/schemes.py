@@ -4,7 +4,7 @@ from moeconv.engines.registry import ENGINES, SERVING_ENGINES
 from moeconv.engines.shared_experts import fuses_shared_expert
 from moeconv.models.dialects.dialect import tables
 from moeconv.models.dialects.native import takes_experts, unmet_settings
-from moeconv.models.dialects.row_major import stored_dtype
+from moeconv.models.dialects.row_major import BLOCK_SCALE_SUFFIXES, stored_dtype
 from moeconv.models.dialects.scheme import StorageScheme
 from moeconv.models.dialects.stored import StoredWeight
 from moeconv.models.families.family import Stacking
@@ -17,10 +17,11 @@ from moeconv.verification.checkpoint.findings import Findings
 
 def check_schemes(model: Model, findings: Findings) -> None:
     need_input_scales = _engines_that_need_input_scales(model)
+    possible_suffixes = _suffixes_that_may_be_right(model)
     for weight in model.weights.values():
         if weight.scheme:
             _check_input_scale(weight, weight.scheme, need_input_scales, findings)
-            _check_block_scales(weight, weight.scheme, findings)
+            _check_block_scales(weight, weight.scheme, possible_suffixes, findings)
             if not weight.scheme.linears and ".experts." not in weight.name:
                 findings.add("tensor-name", weight.name, "Outside the routed experts, codes need their usual name.")
     _check_fused_formats(model, findings)
@@ -51,12 +52,23 @@ def _check_input_scale(
         findings.add("input-scale-missing", name, detail, engines)
 
 
-def _check_block_scales(weight: StoredWeight, scheme: StorageScheme, findings: Findings) -> None:
+def _suffixes_that_may_be_right(model: Model) -> set[str]:
+    """A family of which nothing is known may name its block scales as an older one's release does."""
+    quantization = model.quantization
+    if quantization is None or quantization.has_known_family:
+        return set()
+    own = [scheme for scheme in quantization.dialect.declared(quantization.config) if scheme.families]
+    return {scheme.suffixes.get("block_scales", "") for scheme in own} - set(BLOCK_SCALE_SUFFIXES)
+
+
+def _check_block_scales(
+    weight: StoredWeight, scheme: StorageScheme, possible_suffixes: set[str], findings: Findings
+) -> None:
     scales = weight.parts.get("block_scales")
     if scales is None:
         return
     suffix, wanted = scales.name.rpartition(".")[2], scheme.suffixes["block_scales"]
-    if len(weight.shape) == 2 and suffix != wanted:
+    if len(weight.shape) == 2 and suffix not in (wanted, *possible_suffixes):
         affected = [name for name in SERVING_ENGINES if suffix not in ENGINES[name].scheme_rule(scheme).also_takes]
         findings.add("tensor-name", scales.name, f"The dialect calls it {wanted}.", affected)
     # The loaders copy by value. That is harmless for float scales, but destroys an exponent's byte.
