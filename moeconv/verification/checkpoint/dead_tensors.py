@@ -8,10 +8,9 @@ from moeconv.models.model import Model
 from moeconv.verification.checkpoint.findings import Findings
 from moeconv.verification.checkpoint.roles import heads, last_name, token_embeddings
 
-_ATTENTION_MATRIX = re.compile(
-    r".*\.(\w*attn|\w*attention|mixer|mamba)\.(\d+\.)?"
-    r"([qkvo]_proj|qkv_proj|query_key_value|dense|(q|kv)_[ab]_proj\w*|in_proj(_qkvz?|_z)?|out_proj|w[qkvo]+(_\w+)?)"
-)
+_IN_ATTENTION = re.compile(r".*\.(\w*attn|\w*attention|mamba)\..*|.*\.mixer\.\w+_proj")
+# An unknown family may have further matrices in attention, which could begin as zeros and never be trained.
+_USUAL_IN_ATTENTION = re.compile(r"([qkvo]|qkv|out)_proj|(q|kv)_[ab]_proj\w*|in_proj(_qkvz?|_z)?|w[qkvo]+")
 _NORM = re.compile(r".*norm(_f|_\d)?(\.\d+)?|.*\.ln_f")
 # The norm inside linear attention multiplies by its weight, even in a family whose other norms add one to theirs.
 _GATED_NORM = ".linear_attn.norm"
@@ -42,7 +41,7 @@ def needed_weights(model: Model) -> dict[str, Need]:
         if family.is_in_tower(name):
             if is_matrix:
                 needs[name] = Need.UNKNOWN
-        elif name in essential or (is_matrix and _ATTENTION_MATRIX.fullmatch(weight.module)):
+        elif name in essential or (is_matrix and _is_in_attention(model, weight.module)):
             is_output = _OUTPUT_PROJECTION.fullmatch(last_name(weight.module))
             needs[name] = Need.OUTPUT if is_output else Need.ESSENTIAL
         elif is_norm and family is not STANDARD and (family.norm_gain == "weight" or _GATED_NORM in name):
@@ -50,6 +49,12 @@ def needed_weights(model: Model) -> dict[str, Need]:
         elif is_matrix or (is_norm and family.norm_gain == "unknown"):
             needs[name] = Need.UNKNOWN
     return needs
+
+
+def _is_in_attention(model: Model, module: str) -> bool:
+    if not _IN_ATTENTION.fullmatch(module):
+        return False
+    return model.family is not STANDARD or bool(_USUAL_IN_ATTENTION.fullmatch(last_name(module)))
 
 
 def _named_by_family(model: Model) -> set[str]:

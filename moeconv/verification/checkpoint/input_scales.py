@@ -23,9 +23,11 @@ _NOT_POSITIVE = "It is zero, negative or not finite."
 _MOST_ABOVE_THE_BOUND = 256
 _MOST_BELOW_TYPICAL = 10
 _EQUAL_WITHIN = 1e-5
-# Down's bound is a product of two that no input reaches together, and its inputs have long tails.
+# In Granite 3.1 1B, down's largest input is 16 to 3,000 times its usual one, and at most 0.4 of its bound.
 _MOST_ABOVE_DOWNS_BOUND = 32
-_MOST_BELOW_DOWNS_TYPICAL = 4
+_MOST_ABOVE_IF_RECIPROCAL_FITS = 4
+_MOST_BELOW_DOWNS_TYPICAL = 2
+_LEAST_PEAK_OVER_TYPICAL = 5
 _GROUP_BYTES = 64 * 2**20
 # Where nothing bounds an input. Real models' largest activations lie between about 0.01 and 30,000.
 _LEAST_RANGE = 1e-3
@@ -92,28 +94,38 @@ def check_down_input_scales(
     if scales is None or not scales.are_calibrated or not _has_norm(model, mlp):
         return
     bound = input_bound(model, layer, mlp)
-    # The usual size of gate's output times that of up's, if the input were spread evenly over its columns.
-    gain = float(bound.gain.abs().median())
-    up_rms = float(sizes.rms["up"].median())
-    product = gain**2 * up_rms * float(sizes.rms.get("gate", sizes.rms["up"]).median())
+    product = _usual_product(model, sizes, bound)
     if not 0 < product < float("inf"):
         return
     largest_output = mlp.activation.largest_output
-    widest = float(scales.ranges.max())
-
     typical = min(product / 2, largest_output / 4)
-    if _knows_gain(model, mlp) and widest < typical / _MOST_BELOW_DOWNS_TYPICAL:
+    if _knows_gain(model, mlp) and scales.ranges.max() < typical / _MOST_BELOW_DOWNS_TYPICAL:
         findings.add("input-scale-invalid", scales.names, f"It is far too small for inputs of about {typical:.3g}.")
+
+    def exceeds(most: float) -> Tensor:
+        inverted = scales.ranges / scales.values.square()
+        is_inverted = (scales.ranges > _MOST_ABOVE_IF_RECIPROCAL_FITS * most) & (typical < inverted) & (inverted < most)
+        return is_inverted | (scales.ranges > _MOST_ABOVE_DOWNS_BOUND * most)
 
     # Only a scale that the usual row cannot explain is worth reading the weights again for.
     most = min(product * mlp.hidden / 2, largest_output)
     for experts in mlp.groups(_GROUP_BYTES):
-        if widest <= _MOST_ABOVE_DOWNS_BOUND * most:
+        if scales.ranges.max() <= _MOST_ABOVE_IF_RECIPROCAL_FITS * most:
             return
         weights = model.stored(mlp).load(model.folder, experts, device).map(dequantize)
         most = max(most, down_input_bound(weights, bound))
-    too_large = scales.names_where(scales.ranges > _MOST_ABOVE_DOWNS_BOUND * most)
-    findings.add("input-scale-invalid", too_large, _too_large(most))
+    findings.add("input-scale-invalid", scales.names_where(exceeds(most)), _too_large(most))
+
+
+def _usual_product(model: Model, sizes: MlpSizes, bound: InputBound) -> float:
+    """The usual size of gate's output times that of up's, if the input were spread evenly over its columns."""
+    length = float(bound.gain.abs().median())
+    # A few massive columns can leave the others far below their gains. Up's own scale then shows that.
+    up_scales = _load_static_scales(model, model.stored(sizes.mlp).of("up"))
+    if up_scales and up_scales.are_calibrated:
+        length = min(length, float(up_scales.ranges.max()) / _LEAST_PEAK_OVER_TYPICAL * sizes.mlp.hidden**0.5)
+    up_rms = sizes.rms["up"]
+    return length**2 * float(up_rms.median()) * float(sizes.rms.get("gate", up_rms).median())
 
 
 def check_linear_input_scales(model: Model, findings: Findings) -> None:

@@ -4,7 +4,7 @@ from moeconv.models.model import Model
 from moeconv.verification.checkpoint.findings import Findings
 
 # The engines take a query's scale that is not positive as unset.
-_ENDINGS = (".k_scale", ".v_scale", ".kv_scale")
+_ENDINGS = (".k_scale", ".v_scale", ".kv_scale", ".k_fake_quantizer.qscale_act", ".v_fake_quantizer.qscale_act")
 # A scale is the largest key or value over 448. Those of real models lie between about 0.05 and 1,000.
 _LEAST_SCALE = 1e-3 / 448
 _MOST_SCALE = 30_000 / 448

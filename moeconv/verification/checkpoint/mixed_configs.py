@@ -36,7 +36,9 @@ def _quantized_weights(model: Model) -> Iterator[StoredWeight]:
     for _, mlp in model.routed:
         for projection in mlp.projections:
             further_experts.update(mlp.weights(projection)[1:])
-    return (weight for name, weight in model.weights.items() if weight.scheme and name not in further_experts)
+    for name, weight in model.weights.items():
+        if weight.scheme and not weight.is_table and name not in further_experts:
+            yield weight
 
 
 def _fits(weight: StoredWeight, scheme: StorageScheme) -> bool:

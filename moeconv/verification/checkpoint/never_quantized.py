@@ -1,6 +1,7 @@
 """Finds quantized weights for which an engine has no quantized module: embeddings, heads, convolutions and the like.
 
-The check of the skip lists covers routers, since some engines do quantize those.
+The check of the skip lists covers routers, since some engines do quantize those. The engines have code of their own
+for the n-gram tables that some families publish in FP8.
 """
 
 from dataclasses import dataclass
@@ -35,7 +36,7 @@ def check_never_quantized(model: Model, engines: list[Engine], findings: Finding
         return
     in_mlps = {name for layer in model.layers for mlp in layer.mlps for name in mlp.all_weights()}
     for name, weight in model.weights.items():
-        if weight.format and name not in in_mlps:
+        if weight.format and name not in in_mlps and not weight.is_table:
             _check_by_rule(weight.module, weight.format.name, findings)
     for weight in token_embeddings(model):
         if weight.format and not _looks_up_quantized(quantization, weight):

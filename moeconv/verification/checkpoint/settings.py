@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from moeconv.models.dialects.registry import QUANTIZATION_KEYS
 from moeconv.models.families.config import config_levels
-from moeconv.storage.checkpoint import CONFIG
 from moeconv.verification.checkpoint.findings import Findings
 from moeconv.verification.checkpoint.transformers_config import as_transformers_reads
 
@@ -71,7 +71,15 @@ class _Difference:
         return self.value is not None and self.source_value is not None
 
 
-def compare_settings(config: Config, source_config: Config, findings: Findings) -> None:
+def compare_settings(config: Config, source_config: Config, file_name: str, findings: Findings) -> None:
+    for code, difference in _judged_differences(config, source_config):
+        values = (difference.value, difference.source_value)
+        ours, theirs = ("not set" if value is None else f"{value!r:.60}" for value in values)
+        findings.add(code, f"{file_name}: {'.'.join(difference.path)}", f"It is {ours}, and the source's is {theirs}.")
+
+
+def _judged_differences(config: Config, source_config: Config) -> Iterator[tuple[str, _Difference]]:
+    """The differences that may change the model, each with its finding's code."""
     levels, source_levels = config_levels(config), config_levels(source_config)
     if len(levels) != len(source_levels):  # One is the language model alone, so only that can be compared.
         config, source_config = levels[0], source_levels[0]
@@ -81,32 +89,29 @@ def compare_settings(config: Config, source_config: Config, findings: Findings) 
 
     read, source_read = as_transformers_reads(config), as_transformers_reads(source_config)
     if read is None or source_read is None:
-        for difference in written:
-            _report(difference, difference.is_contradiction, config, findings)
-        return
-    for difference in written:
-        if difference.key in _READ_AS_WRITTEN and difference.is_contradiction:
-            _report(difference, True, config, findings)
-    for difference in _differences(_modernized(read), _modernized(source_read)):
+        judged = [(_code(item, item.is_contradiction, config), item) for item in written]
+    else:
+        as_written = [item for item in written if item.key in _READ_AS_WRITTEN and item.is_contradiction]
+        judged = [("config-changed", item) for item in as_written]
         # A setting that the class declares is in both, with its default in place of a lost value.
-        _report(difference, difference.both_have_key, read, findings)
+        as_read = _differences(_modernized(read), _modernized(source_read))
+        judged += [(_code(item, item.both_have_key, read), item) for item in as_read]
+    yield from ((code, item) for code, item in judged if code)
 
 
-def _report(difference: _Difference, is_certain: bool, config: Config, findings: Findings) -> None:
-    key, value, source_value = difference.key, difference.value, difference.source_value
+def _code(difference: _Difference, is_certain: bool, config: Config) -> str | None:
+    """`is_certain` says that both values are those which the engines take, and that no unknown default is in play."""
+    key, source_value = difference.key, difference.source_value
     if key == "tie_word_embeddings" and source_value:
-        return  # The head must then be there, and is compared with the source's embeddings.
-    name = f"{CONFIG}: {'.'.join(difference.path)}"
-    shown = ["not set" if item is None else f"{item!r:.60}" for item in (value, source_value)]
-    detail = f"It is {shown[0]}, and the source's is {shown[1]}."
+        return None  # The head must then be there, and is compared with the source's embeddings.
     if is_certain:
-        findings.add("config-changed", name, detail)
-    elif value is not None:
-        if key == "rope_type":  # Any other key may have been added with its default.
-            findings.add("config-changed", name, detail)
-    elif not _has_moved(difference, config):
-        matters = key in _NEUTRAL_VALUES and source_value not in _NEUTRAL_VALUES[key]
-        findings.add("config-changed" if matters else "setting-dropped", name, detail)
+        return "config-changed"
+    if difference.value is not None:
+        return "config-changed" if key == "rope_type" else None  # Any other may have been added with its default.
+    if _has_moved(difference, config):
+        return None
+    matters = key in _NEUTRAL_VALUES and source_value not in _NEUTRAL_VALUES[key]
+    return "config-changed" if matters else "setting-dropped"
 
 
 def _has_moved(difference: _Difference, config: Config) -> bool:
@@ -144,7 +149,7 @@ def _modernized(config: Config) -> Config:
 def _differences(config: Config, source_config: Config, path: tuple[str, ...] = ()) -> Iterator[_Difference]:
     for key in sorted(config.keys() | source_config.keys(), key=str):
         value, source_value = config.get(key), source_config.get(key)
-        if _INCIDENTAL_KEY.fullmatch(str(key)):
+        if key in QUANTIZATION_KEYS or _INCIDENTAL_KEY.fullmatch(str(key)):
             continue
         if isinstance(value, dict) and isinstance(source_value, dict):
             yield from _differences(value, source_value, (*path, str(key)))

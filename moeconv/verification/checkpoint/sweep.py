@@ -166,6 +166,9 @@ class Sweep:
             if weight.scheme is None and not source_is_quantized:
                 self._check_unquantized(weight, source_weight)
                 continue
+            if weight.is_table or (source_weight and source_weight.is_table):
+                self._check_table(weight, source_weight)
+                continue
 
             matrices = self._load(self._model, weight)
             stacks[weight.name] = NamedMatrices(matrices, [weight.module] * matrices.shape[0])
@@ -179,6 +182,16 @@ class Sweep:
         if sources:
             with self._computing:
                 check_agreement({name: stacks[name] for name in sources}, sources, self._findings)
+
+    def _check_table(self, weight: StoredWeight, source_weight: StoredWeight | None) -> None:
+        """Reads a band of rows at a time, because a lookup table can be larger than the memory."""
+        for band in weight.bands():
+            stack = NamedMatrices(self._load(self._model, weight.rows(band)), [weight.module])
+            with self._computing:
+                check_values(stack, False, self._findings)
+                if self._comparison and source_weight:
+                    source = dequantize(self._load(self._comparison.source, source_weight.rows(band)))
+                    check_agreement({weight.name: stack}, {weight.name: source}, self._findings)
 
     def _check_unquantized(self, weight: StoredWeight, source_weight: StoredWeight | None) -> None:
         """Streams the tensor's bytes, because the embeddings can be larger than the budget."""

@@ -16,7 +16,6 @@ from moeconv.verification.checkpoint.sweep import Sweep
 from moeconv.verification.checks.kernel_check import KernelCheck
 
 _UNLIKE_THE_SOURCE = ("weights-differ", "halves-exchanged", "nibbles-exchanged")
-_BESIDE_TENSORS = "the settings and the tokenizer"
 
 
 def run_value_checks(
@@ -28,14 +27,13 @@ def run_value_checks(
     if source is None:
         source_check = Check("source", False, "no --source was given")
     else:
-        compare_settings(model.checkpoint.config, source.checkpoint.config, findings)
-        compare_side_files(model, source, findings)
+        compared = _compare_files(model, source, findings)
         if _is_rotated(model) != _is_rotated(source):
             rotated = "the checkpoint" if _is_rotated(model) else "the source"
-            reason = f"the weights cannot be compared, as only {rotated} declares a rotation; {_BESIDE_TENSORS} were"
+            reason = f"the weights cannot be compared, as only {rotated} declares a rotation; {compared}"
             source_check = Check("source", False, reason)
         else:
-            source_check = Check("source", True, f"every tensor, and {_BESIDE_TENSORS}, against the source's")
+            source_check = Check("source", True, f"every tensor against the source's; {compared}")
             source.checkpoint.files.fetch(source.checkpoint.shards)
             comparison = SourceComparison(model, source, findings)
             comparison.check_names()
@@ -52,6 +50,16 @@ def run_value_checks(
         ran = findings.has("kernel-mismatch")
         kernel_checks = [Check("kernel", ran, "it stopped at the first fault in the values")]
     return [values_check, source_check, *kernel_checks]
+
+
+def _compare_files(model: Model, source: Model, findings: Findings) -> str:
+    """Returns what was compared, in words."""
+    ours, theirs = model.checkpoint, source.checkpoint
+    if ours.layout != theirs.layout:
+        return f"{ours.layout.config} and {theirs.layout.config} could not be compared, nor could the side files"
+    compare_settings(ours.config, theirs.config, ours.layout.config, findings)
+    compare_side_files(model, source, findings)
+    return "the settings and the side files were compared"
 
 
 def _values_coverage(model: Model) -> str:

@@ -25,6 +25,7 @@ def test_quantized_attention_of_zeros(whole_nvfp4, tmp_path):
         ("qwen3_next", "dt_bias", False),
         ("qwen3_next", "linear_attn.norm", True),
         ("qwen3_next", "in_proj_qkvz", True),
+        ("deepseek_v32", "indexer.wk", True),
         ("deepseek_v3", "correction_bias", False),
         ("deepseek_v3", "kv_a_layernorm", True),
         ("deepseek_v3", "layers.0.mlp.up_proj", True),

@@ -42,6 +42,14 @@ def test_a_divisor_that_is_far_off(converted, mistake, tmp_path):
     assert fault_codes(moeconv.verify(folder)) == {"input-scale-invalid"}
 
 
+@pytest.mark.parametrize(("gain", "is_sound"), [(1, True), (10, False)])
+def test_a_scale_a_little_above_the_bound_is_wrong_only_if_its_reciprocal_fits(qwen, gain, is_sound, tmp_path):
+    source = edited(qwen, tmp_path / "in", change_all("post_attention_layernorm.weight", lambda weight: weight * gain))
+    moeconv.quantize(source, tmp_path / "out", format="nvfp4", device="cpu")
+    enlarged = edited(tmp_path / "out", tmp_path / "large", change_all("down_proj.input_scale", lambda x: x * 10))
+    assert moeconv.verify(enlarged).sound == is_sound
+
+
 def test_one_large_row_explains_a_large_scale(qwen, tmp_path):
     def enlarge_a_neuron(tensors):
         for projection in ("gate_proj", "up_proj"):

@@ -22,7 +22,7 @@ def changed(without="", **settings):
 
 def compare(config, source=SOURCE):
     findings = Findings()
-    compare_settings(config, source, findings)
+    compare_settings(config, source, "config.json", findings)
     return {finding.code for finding in findings.judged_by(["vllm"])}
 
 
