@@ -22,7 +22,9 @@ def test_a_lookup_table_is_checked_to_its_last_band(with_fp8_table, monkeypatch,
     assert moeconv.verify(with_fp8_table, source=with_fp8_table, device="cpu").sound
 
     (table,) = (name for name in load(with_fp8_table) if name.endswith("shard_1.weight"))
-    cleared = edited(with_fp8_table, tmp_path / "cleared", lambda tensors: tensors[table].view(torch.uint8)[-8:].zero_())
+    cleared = edited(
+        with_fp8_table, tmp_path / "cleared", lambda tensors: tensors[table].view(torch.uint8)[-8:].zero_()
+    )
     assert "weights-differ" in fault_codes(moeconv.verify(cleared, source=with_fp8_table, device="cpu"))
     with_nan = edited(with_fp8_table, tmp_path / "nan", set_byte(table, 0x7F))
     assert "not-finite" in fault_codes(moeconv.verify(with_nan, device="cpu"))
