@@ -231,9 +231,10 @@ def kimi_k3(zoo):
         "routed_expert_hidden_size": latent,
         "latent_moe_use_norm": True,
         "mla_use_nope": True,
+        "mla_use_output_gate": True,
         "linear_attn_config": {
-            "kda_layers": list(range(1, LAYERS + 1)),
-            "full_attn_layers": [],
+            "kda_layers": [1, 3],
+            "full_attn_layers": [2, 4],
             "head_dim": 128,
             "num_heads": 4,
             "short_conv_kernel_size": 4,
