@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from moeconv.engines.engine import Engine
-from moeconv.engines.rules import Verdict
+from moeconv.engines.rules import Verdict, matches
 from moeconv.models.dialects.scheme import StorageScheme
 from moeconv.models.model import Model
 from moeconv.storage.checkpoint import CONFIG
@@ -46,7 +46,12 @@ class Compatibility:
         has_several_formats = len({scheme.format_name for scheme in schemes}) > 1
         # A read-only scheme is some engine's own way to mix formats.
         mixed = has_several_formats and not any(scheme.read_only for scheme in schemes)
+        if engine.serves and engine.family_rule(self._model.family).only_stacked and self._has_quantized_stacks():
+            return Verdict.UNKNOWN  # this may be the maker's own form, for which there is no rule
         return engine.judge(self._model.family, schemes, mixed)
+
+    def _has_quantized_stacks(self) -> bool:
+        return any(mlp.stacked and self._model.stored(mlp).scheme for _, mlp in self._model.routed)
 
     def on_gpu(self, engine: Engine, arch: int | None = None) -> Answer:
         """The reason is the rest of a sentence that begins with the engine's title. No `arch` means any GPU."""
@@ -58,10 +63,13 @@ class Compatibility:
             answer = Answer(verdict, "is not known to load this family in this format and dialect")
         if arch is None:
             return answer
+        family_rule = engine.family_rule(self._model.family)
         for scheme in self.schemes:
             rule = engine.scheme_rule(scheme)
-            if rule.least_arch is not None and arch < rule.least_arch:
-                return Answer(Verdict.REFUSES, f"needs sm{rule.least_arch} or later for {scheme.format_name}")
+            for_family = [least for glob, least in family_rule.least_arch.items() if matches(scheme.label, [glob])]
+            least_arch = max([rule.least_arch or 0, *for_family])
+            if arch < least_arch:
+                return Answer(Verdict.REFUSES, f"needs sm{least_arch} or later for {scheme.format_name}")
             if rule.most_arch is not None and arch > rule.most_arch:
                 return Answer(Verdict.REFUSES, f"has no {scheme.format_name} kernel for it")
             if rule.least_arch is None and answer is _LOADS:

@@ -47,24 +47,23 @@ class Engine:
         family_rule = self.family_rule(family)
         if family_rule.refuses_scheme(UNQUANTIZED_LABEL):
             return Verdict.REFUSES
-        verdicts = [] if schemes else [family_rule.verdict(UNQUANTIZED_LABEL)]
+        verdicts = [Verdict.of(family_rule.loads)]
         if mixed and family_rule.renames:  # a mixed config names its modules as the checkpoint does
             verdicts.append(Verdict.UNKNOWN)
+        # A form that is published for this family has rules of its own, and they hold for the whole checkpoint.
+        if not any(scheme.families or scheme.tables for scheme in schemes):
+            verdicts += [family_rule.verdict(scheme) for scheme in schemes]
         for scheme in schemes:
             rule = self.scheme_rule(scheme)
-            wrong_family = rule.only_families is not None and family.name not in rule.only_families
             wrong_form = scheme.stacked != family.stays_stacked or (family_rule.only_stacked and not scheme.stacked)
-            if wrong_family or wrong_form or (mixed and not rule.mixes):
+            if not rule.suits(family.name) or wrong_form or (mixed and not rule.mixes):
                 return Verdict.REFUSES
-            verdicts += [Verdict.of(rule.loads), family_rule.verdict(scheme.label)]
+            verdicts.append(Verdict.of(rule.loads))
         return Verdict.worst(verdicts)
 
     def refusal(self, family: Family, schemes: Collection[StorageScheme]) -> str:
         """Why `judge` refuses, as the rest of a sentence that begins with the engine's title."""
-        rule = self.family_rule(family)
-        if rule.loads is False and rule.reason:
-            return f"does not load this model: {rule.reason}"
-        return "does not load this format and dialect for this model"
+        return f"does not load this format and dialect for this model{self.family_rule(family).why_refused}"
 
     def skip_list_view(self, quantization: QuantizationConfig) -> SkipListView:
         """How this engine reads the config."""

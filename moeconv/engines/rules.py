@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from fnmatch import fnmatchcase
 
+from moeconv.models.dialects.scheme import StorageScheme, schemes_of
 from moeconv.models.families.config import ModelConfig
 
 
@@ -42,6 +43,7 @@ class SchemeRule:
     loads: bool | None = None
     reason: str | None = None  # why it does not load, where there is more to say than that
     only_families: tuple[str, ...] | None = None
+    except_families: tuple[str, ...] = ()
     mixes: bool = True  # whether it loads beside other formats in one checkpoint
     # The oldest generation of GPU that serves it, as 90 for sm90. Without it, every generation is unknown.
     least_arch: int | None = None
@@ -54,16 +56,20 @@ class SchemeRule:
     builds_mtp_unquantized: bool = False  # whatever the config says of those layers
     skip_stops_fusion: bool = False  # a shared expert in the skip list is then not loaded into a routed slot
 
+    def suits(self, family: str) -> bool:
+        return family not in self.except_families and (self.only_families is None or family in self.only_families)
+
 
 @dataclass(frozen=True)
 class FamilyRule:
     """What one engine does with one family. The globs match "<format> <dialect>"."""
 
     loads: bool | None = None
-    reason: str | None = None  # why `loads` is false, or why it could not be judged
+    reason: str | None = None  # why `loads` is false or unknown, or why no scheme that moeconv writes loads
     through_transformers: bool = False  # the engine has no class of its own, and runs transformers' model
     refuses: tuple[str, ...] = ()  # globs of the schemes that do not load for this family
-    unjudged: tuple[str, ...] = ()  # globs of the schemes of which `loads` says nothing
+    all_dialects: bool = True  # False if `loads` speaks only of each format's default dialect
+    least_arch: dict[str, int] = field(default_factory=dict)  # by a glob of schemes, where it is above the scheme's own
     loads_stacked: tuple[str, ...] = ()  # globs of the schemes that also load as `experts.gate_up_proj` stacks
     only_stacked: bool = False  # it has no mapping from per-expert names
     quantizes_router: bool = False  # unless the skip list names it
@@ -78,16 +84,24 @@ class FamilyRule:
     # in turn, as plain text, in "^<module>$".
     renames: dict[str, str] = field(default_factory=dict)
     translates_skip_list: tuple[str, ...] = ()  # globs of the schemes under which it does translate it
-    never_quantizes: tuple[str, ...] = ()  # globs of the linears that it builds unquantized, whatever the config says
+    skips_by_suffix: tuple[str, ...] = ()  # globs of the schemes under which an entry matches a name's end too
+    may_not_quantize: tuple[str, ...] = ()  # globs of the linears that some configs leave unquantized without an entry
     also_skip: dict[str, tuple[str, ...]] = field(default_factory=dict)  # by dialect, more entries for the skip list
+
+    @property
+    def why_refused(self) -> str:
+        """The end of a message about a refusal. It is empty where `reason` only says why nothing is known."""
+        explains_refusal = self.loads is not None or self.only_stacked
+        return f": {self.reason}" if self.reason and explains_refusal else ""
 
     def refuses_scheme(self, label: str) -> bool:
         return matches(label, self.refuses)
 
-    def verdict(self, label: str) -> Verdict:
-        if self.refuses_scheme(label):
+    def verdict(self, scheme: StorageScheme) -> Verdict:
+        if self.refuses_scheme(scheme.label):
             return Verdict.REFUSES
-        if self.loads and matches(label, self.unjudged):
+        is_default = not scheme.read_only and scheme.dialect == schemes_of(scheme.format)[0].dialect
+        if self.loads and not (self.all_dialects or is_default or scheme.stacked):
             return Verdict.UNKNOWN
         return Verdict.of(self.loads)
 

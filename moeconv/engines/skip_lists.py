@@ -40,6 +40,9 @@ class SkipListView:
     def skips(self, module: str) -> bool:
         return self.reader is not None and any(match(self._skipped, module) for match in self.reader.linears)
 
+    def skips_by_suffix(self, module: str) -> bool:
+        return self._skipped.dotted_suffix(module)
+
     def quantizes_linear(self, module: str, fused_module: str | None = None) -> bool:
         """`fused_module` is the engine's own module, such as `qkv_proj`, if it fuses this linear with others."""
         if self.reader is None:

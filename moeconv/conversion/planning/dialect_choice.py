@@ -58,7 +58,8 @@ def choose_dialect(
             f"{subject} {wanted} in the {dialect} dialect for {family.name}. Use --dialect {suit_engine[0].dialect}."
         )
     if engine and not usable_formats(family, engine):
-        raise MoeconvError(f"{subject} {family.name} in any form that moeconv writes. Leave out --engine.")
+        why = ENGINES[engine].family_rule(family).why_refused
+        raise MoeconvError(f"{subject} {family.name} in any form that moeconv writes{why}. Leave out --engine.")
     other_engines = dict.fromkeys(ENGINES[name].title for choice in choices for name in choice.engines)
     remedy = f"Serve it with {' or '.join(other_engines)}"
     if usable := usable_formats(family, engine):

@@ -65,8 +65,8 @@ def _refusal(model: Model, engine: Engine, scheme: StorageScheme) -> str:
     """Says what can be done about an engine that does not load the output."""
     usable = usable_formats(model.family, engine.name)
     if not usable:
-        reason = engine.family_rule(model.family).reason
-        return f"{engine.title} loads this model in no form that moeconv writes{f': {reason}' if reason else ''}."
+        why = engine.family_rule(model.family).why_refused
+        return f"{engine.title} loads this model in no form that moeconv writes{why}."
     remedy = f"convert with --engine {engine.name}"
     if scheme.format_name in target_formats() and scheme.format_name not in usable:
         remedy += f" and one of these formats: {', '.join(usable)}"

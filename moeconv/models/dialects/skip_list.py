@@ -4,7 +4,8 @@ from collections.abc import Iterable
 
 from moeconv.storage.header import FLOAT_DTYPES, TensorInfo
 
-_LINEAR_ENDINGS = (".weight", ".in_proj_weight")  # the second is that of torch's own attention
+# Matrices that the engines load into a linear of its own: that of torch's attention, and ERNIE's router for images.
+_OTHER_LINEARS = (".in_proj_weight", ".gate.weight_1")
 # Any other name with "embed" in it may be a linear's, such as `embedding_projection`.
 _EMBEDDINGS = frozenset(
     {"embed", "embed_tokens", "embeddings", "tok_embeddings", "word_embeddings", "pos_embed", "position_embedding"}
@@ -20,9 +21,9 @@ def skip_list(written: Iterable[TensorInfo], also: Iterable[str]) -> list[str]:
     entries = {"lm_head", *also}
     matrices = {tensor.name: tensor for tensor in written if len(tensor.shape) == 2}
     for name, tensor in matrices.items():
-        if tensor.dtype not in FLOAT_DTYPES or not name.endswith(_LINEAR_ENDINGS):
+        if tensor.dtype not in FLOAT_DTYPES or not name.endswith((".weight", *_OTHER_LINEARS)):
             continue
-        module = name[: -len(".weight")]
+        module = name.removesuffix(".weight")
         parent, _, last_name = module.rpartition(".")
         if last_name not in _EMBEDDINGS:
             entries.add(module)

@@ -71,6 +71,7 @@ class _Prediction:
         self._engine = engine
         self._scheme = quantization.schemes[0]
         self._rule = engine.family_rule(model.family)
+        self._skips_by_suffix = any(matches(item.label, self._rule.skips_by_suffix) for item in quantization.schemes)
         self.view = engine.skip_list_view(quantization)
 
     def mismatches(self, linears: list[StoredWeight]) -> dict[str, str]:
@@ -91,7 +92,9 @@ class _Prediction:
         """None means that it is not known."""
         family, reader = self._model.family, self.view.reader
         last_name = module.rpartition(".")[2]
-        if matches(module, self._rule.never_quantizes):
+        if matches(module, self._rule.may_not_quantize):
+            return None
+        if self._skips_by_suffix and self.view.skips_by_suffix(module):
             return False
         if family.is_in_tower(module):
             is_known = self._rule.quantizes_towers and "embed" not in module

@@ -86,7 +86,7 @@ class Loader:
         """`flags` are those of the engine's command line."""
         if self._worker is None:
             self._start()
-        print(json.dumps([os.path.abspath(path), *flags]), file=self._worker.stdin, flush=True)
+        print(json.dumps([str(Path(path).resolve()), *flags]), file=self._worker.stdin, flush=True)
         if line := self._worker.stdout.readline():
             return line.rstrip()
         status = self._worker.wait()

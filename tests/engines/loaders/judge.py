@@ -1,9 +1,10 @@
 """The engine-independent half of a worker: watch one load and give a verdict.
 
-A worker module supplies four functions:
+A worker module supplies five functions:
     build(folder, flags)    the engine's model for that config and those flags, with empty parameters
     load(model, watch)      run the engine's loader, its (name, tensor) stream wrapped in watch()
     optional(module, name)  whether the engine is correct with that parameter left unwritten
+    remark(model)           a verdict other than a plain `ok` for a load that went well, or None
     sizes(experts)          (real, allocated) for the hidden size, then for the intermediate size
 """
 
@@ -33,6 +34,7 @@ EXPERT_PARAMETER = re.compile(r"(^|\.)w(13|2)_\w+$")
 KV_CACHE_SCALE = re.compile(r"(q|k|v|prob)_(scale|zero_point)")
 # SGLang allocates a last norm for MiniMax-M3's tower, and a scale for ZAYA's first router. It applies neither.
 NEVER_USED = re.compile(r"vision_model\.post_layernorm\.|layers\.1\.zaya_block\.router\.router_states_scale")
+TOWER = re.compile(r"vision|visual|audio|vit\.")
 NEEDS_HARDWARE = re.compile(r"cuda|gpu|kernel|platform|capability|triton|MagicMock|allocate memory", re.I)
 FIRST_PART = {
     "qkv_proj": "q_proj",
@@ -46,12 +48,16 @@ def address(tensor):
     return tensor.untyped_storage().data_ptr()
 
 
+def result_dtype(op, args, kwargs):
+    return args[0].dtype if op is torch.ops.aten.copy_.default else (kwargs or {}).get("dtype")
+
+
 class Reads(TorchDispatchMode):
     """Keeps each checkpoint tensor in `unread` until operations have used all its elements."""
 
     def __init__(self, model):
         super().__init__()
-        self.left, self.unread, self.stretched = {}, {}, []
+        self.left, self.unread, self.stretched, self.narrowed = {}, {}, [], []
         self.experts = {address(p) for n, p in model.named_parameters() if EXPERT_PARAMETER.search(n)}
 
     def watch(self, stream):
@@ -71,6 +77,8 @@ class Reads(TorchDispatchMode):
                 name, _ = self.unread[address(value)]
                 if op is torch.ops.aten.copy_.default and args[0].ndim > 1 and value.numel() < args[0].numel():
                     self.stretched.append(name)
+                if value.dtype == torch.bfloat16 and result_dtype(op, args, kwargs) == torch.float8_e4m3fn:
+                    self.narrowed.append(name)
                 self.left[name] -= value.numel()
                 if self.left[name] <= 0:
                     del self.unread[address(value)]
@@ -142,7 +150,8 @@ def unwritten(model, engine):
 
 def wrongly_quantized(model, dtypes):
     def tail(path):  # the engines change prefixes
-        return path[max(path.find("layers."), 0) :]
+        tower = "tower." if TOWER.search(path) else ""
+        return tower + path[max(path.find("layers."), 0) :]
 
     plain = {tail(name) for name, dtype in dtypes.items() if dtype in ("BF16", "F16", "F32")}
     for path, module in model.named_modules():
@@ -247,10 +256,11 @@ def judge(folder, flags, engine):
     problems = {
         "never written": list(unwritten(model, engine)),
         "too small, so broadcast": reads.stretched,
+        "cast to FP8 without a scale": list(dict.fromkeys(reads.narrowed)),
         "not consumed": sorted(name for name in unread if not may_be_skipped(name, config)),
     }
     reasons = [f"{what}: {listing(names)}" for what, names in problems.items() if names]
-    return "FAIL " + "; ".join(reasons) if reasons else "ok"
+    return "FAIL " + "; ".join(reasons) if reasons else engine.remark(model) or "ok"
 
 
 def serve(engine):

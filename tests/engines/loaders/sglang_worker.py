@@ -39,6 +39,7 @@ from sglang.srt.server_args import ServerArgs
 # By module, the functions that would compile a kernel or read a tokenizer, with the results that stand in for theirs.
 NOT_WITHOUT_A_GPU = {
     "sglang.srt.models.deepseek_v4": {"DeepseekV4ForCausalLM._prewarm_mhc_kernels": None},
+    "sglang.srt.models.beam": {"get_beam_supported_moe_runners": ("auto",)},  # its launcher would choose one
     "sglang.srt.layers.engram": {"get_tokenizer": None, "build_compressed_token_map": (list(range(256)), 256)},
 }
 FIRST_MAPPINGS = {}
@@ -117,6 +118,13 @@ def optional(module, name):
     if isinstance(getattr(module, "quant_method", None), modelopt_quant.ModelOptNvFp4FusedMoEMethod):
         return name.endswith("input_scale")
     return name.endswith("_weight_bias") and not getattr(module, "with_bias", True)
+
+
+def remark(model):
+    for module in model.modules():
+        if hasattr(module, "pack_params") and config.quantization:
+            return f"FAIL {type(module).__name__} computes with its experts' codes, and ignores their scales"
+    return None
 
 
 def sizes(experts):

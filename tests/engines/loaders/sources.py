@@ -16,6 +16,7 @@ class Changes:
     """How a family's release differs from the zoo's checkpoint, or from what `build` returns."""
 
     architecture: str | None = None
+    engines: tuple[str, ...] = ()  # those for which it is made, if it does not suit both
     build: Callable | None = None  # takes the zoo
     top: dict = field(default_factory=dict)  # keys of the config; `ABSENT` removes one
     text: dict = field(default_factory=dict)  # keys of `text_config`, if there is one
@@ -29,6 +30,13 @@ ABSENT = object()
 
 
 def write_source(zoo, name, folder):
+    release = source_release(zoo, name)
+    # SGLang looks for Llama 4's tower in the index.
+    release.files[f"{release.shard}.index.json"] = {"weight_map": dict.fromkeys(release.tensors, release.shard)}
+    return release.save(folder)
+
+
+def source_release(zoo, name):
     changes = CHANGES.get(name, Changes())
     release = changes.build(zoo) if changes.build else releases.from_zoo(zoo, name)
     if changes.architecture:
@@ -42,9 +50,7 @@ def write_source(zoo, name, folder):
         release.rename(pattern, replacement)
     for tensor, shape in changes.added.items():
         release.add(tensor, *shape)
-    # SGLang looks for Llama 4's tower in the index.
-    release.files[f"{release.shard}.index.json"] = {"weight_map": dict.fromkeys(release.tensors, release.shard)}
-    return release.save(folder)
+    return release
 
 
 def _update(config, changes):
@@ -177,6 +183,7 @@ _V41_TOWER = {
     "aligner.w1.weight": (HIDDEN, 9 * 64),
     "aligner.w2.weight": (HIDDEN, HIDDEN),
 } | dict.fromkeys(["aligner.w1.bias", "aligner.w2.bias", "image_start", "image_end", "image_newline"], (HIDDEN,))
+_KDA = {"kda_layers": [1, 3], "full_attn_layers": [2, 4], "head_dim": 128, "num_heads": 4, "short_conv_kernel_size": 4}
 _K3_TOWER = {
     "vision_tower.patch_embed.proj.weight": (HIDDEN, 3, 14, 14),
     "vision_tower.patch_embed.pos_emb.weight": (64, 64, HIDDEN),
@@ -252,12 +259,14 @@ CHANGES = {
     "deepseek_v32": Changes(text=_DEEPSEEK),
     "deepseek_v4": Changes(build=releases.deepseek_v4),
     "deepseek_v41": Changes(
+        engines=("sglang",),
         build=releases.deepseek_v41,
         text=_V41,
         dropped=r"\.engram\.|compressor\.wgate",
     ),
     # vLLM always builds the tower, and SGLang does so only if it has layers.
     "deepseek_v41-tower": Changes(
+        engines=("vllm",),
         build=releases.deepseek_v41,
         top={"vision_config": {"num_hidden_layers": 0, "hidden_size": 64, "num_attention_heads": 1}},
         text=_V41,
@@ -295,7 +304,7 @@ CHANGES = {
         text={"first_k_dense_replace": 1, "route_norm": True, "expert_hidden_dim": WIDTH, "qk_norm": True}
     ),
     "hy_v4": Changes(renamed=_HY4_NAMES),
-    "hy_v4_vl": Changes(renamed=_HY4_NAMES, added={"vit.perceive.image_newline": (4 * HIDDEN,)}),
+    "hy_v4_vl": Changes(renamed=_HY4_NAMES),
     "inkling2": Changes(build=_inkling2, text=_INKLING2, vision=_INKLING2_VISION),
     "inkling_mm_model": Changes(
         text=_INKLING,
@@ -322,24 +331,24 @@ CHANGES = {
         added=_MOONVIT_NORM,
     ),
     "kimi_k3": Changes(
-        build=releases.kimi_k3, top={"vision_config": _MOONVIT | {"qkv_hidden_size": HIDDEN}}, added=_K3_TOWER
+        build=releases.kimi_k3,
+        text={"linear_attn_config": _KDA | {"use_full_rank_gate": True}, "mla_use_output_gate": True},
+        top={"vision_config": _MOONVIT | {"qkv_hidden_size": HIDDEN}},
+        added=_K3_TOWER,
     ),
     "kimi_linear": Changes(
         text={
             "first_k_dense_replace": 1,
             "mla_use_nope": True,
-            "linear_attn_config": {
-                "kda_layers": list(range(1, LAYERS + 1)),
-                "full_attn_layers": [],
-                "head_dim": 128,
-                "num_heads": 4,
-                "short_conv_kernel_size": 4,
-            },
+            "linear_attn_config": _KDA,
         },
         renamed={r"block_sparse_moe\.(\w+_proj)": r"mlp.\1"},
     ),
     "llama4-text": Changes(
-        "Llama4ForCausalLM", build=_text_only("llama4", "^(vision|multi_modal)"), renamed={r"^language_model\.": ""}
+        "Llama4ForCausalLM",
+        engines=("vllm",),
+        build=_text_only("llama4", "^(vision|multi_modal)"),
+        renamed={r"^language_model\.": ""},
     ),
     "longcat_flash": Changes(
         text={"mla_scale_q_lora": True, "mla_scale_kv_lora": True, "zero_expert_type": "identity", "rope_theta": 1e7},
@@ -401,8 +410,9 @@ CHANGES = {
     "step3p7": Changes(top=_REMOTE, text=_STEP | {"architectures": ["Step3p5ForCausalLM"]}, vision=_STEP_VISION),
     "step3p7-text": Changes("Step3p5ForCausalLM", build=_text_only("step3p7", "^(vision_model|vit_)"), text=_STEP),
     # vLLM wants several key heads, and SGLang a rank for each.
-    "step5": Changes(build=partial(_step5, key_heads=2)),
-    "step5-one-key-head": Changes(build=partial(_step5, key_heads=1)),
+    "step5": Changes(engines=("vllm",), build=partial(_step5, key_heads=2)),
+    "step5-one-key-head": Changes(engines=("sglang",), build=partial(_step5, key_heads=1)),
     "unlimited_ocr": Changes("UnlimitedOCRForCausalLM"),
 }
+# A name is a family's, and then any variant after a dash.
 NAMES = sorted(FAMILIES.keys() | CHANGES.keys())

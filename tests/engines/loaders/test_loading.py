@@ -1,26 +1,16 @@
-"""Our output through vLLM's and SGLang's own loaders. With `-s`, it prints the verdicts behind docs/models.md."""
+"""Our output through vLLM's and SGLang's own loaders. test_families.py has every family's rules."""
 
 from contextlib import suppress
-from itertools import product
 
 import pytest
 
 import moeconv
-from moeconv.models.dialects.scheme import schemes_of
-from tests.engines.loaders.engine_load import verdicts
 from tests.support.checkpoints import EXPERT, edited, read_json
 from tests.support.families import SETTINGS
 from tests.support.static_fp8 import make_static
 from tests.support.weights import FORMATS
 
 ENGINES = ("vllm", "sglang")
-# What the loaders say of these models whatever their format. SGLang leaves Llama 4's vision part unread.
-BEYOND_A_CPU = {
-    ("vllm", "deepseek_v32"): "UNJUDGED cannot build the model on CPU",
-    ("vllm", "nemotron_h"): "UNJUDGED cannot build the model on CPU",
-    ("vllm", "nemotron_h-latent"): "UNJUDGED cannot build the model on CPU",
-    ("sglang", "llama4"): "FAIL not consumed: multi_modal_projector",
-}
 RECIPES = {
     "whole mxfp8": 'format = "mxfp8"\nshared_experts = "same"\nattention = "same"\ndense = "same"',
     "whole fp8-block": 'format = "fp8-block"\nshared_experts = "same"\nattention = "same"\ndense = "same"',
@@ -39,39 +29,25 @@ RECIPES = {
 }
 
 
-def failures(engine, folders):
+def failures(loaders, engine, folders):
     """Load each output that moeconv says this engine serves. Returns the unexpected verdicts, by label."""
-    promised = {
-        label: folder
-        for label, folder in folders.items()
-        if engine in read_json(folder, "moeconv-report.json")["serve"]
-    }
     unexpected = {}
-    for label, verdict in zip(promised, verdicts(engine, list(promised.values())), strict=True):
-        print(f"{engine:7}{label}: {verdict[:230]}")
-        family_name = label.split()[0]
-        if not verdict.startswith(BEYOND_A_CPU.get((engine, family_name), "ok")):
-            unexpected[label] = verdict
+    for label, folder in folders.items():
+        if command := read_json(folder, "moeconv-report.json")["serve"].get(engine):
+            verdict = loaders[engine].verdict(folder, [word for word in command.split() if word.startswith("--")])
+            print(f"{engine:7}{label}: {verdict[:230]}")
+            if not verdict.startswith("ok"):
+                unexpected[label] = verdict
     return unexpected
 
 
 @pytest.mark.parametrize("engine", ENGINES)
-@pytest.mark.parametrize("dialect", [None, "native", "modelopt", "compressed-tensors"])
-def test_every_family_in_every_format(converted, engine, dialect):
-    folders = {}
-    for name, fmt in product(SETTINGS, FORMATS):
-        with suppress(moeconv.MoeconvError):  # refused, so nothing is promised
-            if dialect != schemes_of(FORMATS[fmt])[0].dialect or fmt == "mxfp4":
-                folders[f"{name} {fmt} {dialect or 'default'}"] = converted(
-                    fmt, name, dialect=dialect, engine=dialect and engine
-                )
-    if dialect is None:
-        assert len(folders) == 6 * len(SETTINGS) - 5  # GPT-OSS has one format.
-    assert not failures(engine, folders)
+def test_every_format_as_it_is_written(loaders, converted, engine):
+    assert not failures(loaders, engine, {fmt: converted(fmt, "qwen3_moe", engine=engine) for fmt in FORMATS})
 
 
 @pytest.mark.parametrize("engine", ENGINES)
-def test_calibrated_output(speaking, texts, engine, tmp_path):
+def test_calibrated_output(loaders, speaking, texts, engine, tmp_path):
     cases = {f"{name} fp8-static": (name, {"format": "fp8"}) for name in SETTINGS if name != "gpt_oss"}
     cases |= {
         f"qwen3_moe fp8-static {dialect}": ("qwen3_moe", {"format": "fp8", "dialect": dialect})
@@ -83,11 +59,11 @@ def test_calibrated_output(speaking, texts, engine, tmp_path):
     folders = {label: tmp_path / label for label in cases}
     for label, (name, options) in cases.items():
         moeconv.quantize(speaking(name), folders[label], calibration=texts[0], samples=2, sequence_length=16, **options)
-    assert not failures(engine, folders)
+    assert not failures(loaders, engine, folders)
 
 
 @pytest.mark.parametrize("engine", ENGINES)
-def test_recipes(family, engine, tmp_path):
+def test_recipes(loaders, family, engine, tmp_path):
     folders = {}
     for name, text in RECIPES.items():
         (tmp_path / "recipe.toml").write_text(text)
@@ -97,15 +73,15 @@ def test_recipes(family, engine, tmp_path):
                 moeconv.quantize(family(model)[0], output, recipe=tmp_path / "recipe.toml", engine=engine)
                 folders[output.name] = output
     assert len(folders) > 20
-    assert not failures(engine, folders)
+    assert not failures(loaders, engine, folders)
 
 
 @pytest.mark.parametrize("engine", ENGINES)
-def test_the_loaders_refuse_what_they_should(converted, engine, tmp_path):
+def test_the_loaders_refuse_what_they_should(loaders, converted, engine, tmp_path):
     moeconv.convert(make_static(converted("fp8"), tmp_path / "static"), tmp_path / "ct", dialect="compressed-tensors")
     broken = [
         edited(tmp_path / "ct", tmp_path / "a", lambda tensors: tensors.pop(f"{EXPERT}.down_proj.input_scale")),
         edited(tmp_path / "ct", tmp_path / "b", lambda tensors: tensors[f"{EXPERT}.up_proj.input_scale"].mul_(2)),
         converted("mxfp8", kernel="cutile", arch="sm90", packed=True),
     ]
-    assert [verdict.split()[0] for verdict in verdicts(engine, broken)] == ["FAIL"] * 3
+    assert [loaders[engine].verdict(folder).split()[0] for folder in broken] == ["FAIL"] * 3

@@ -3,19 +3,19 @@
 import pytest
 
 import moeconv
-from tests.engines.loaders.engine_load import verdicts
 from tests.support.corpus import STRUCTURE
 
 
 @pytest.mark.parametrize("engine", ["vllm", "sglang"])
-def test_we_predict_each_loaders_verdict(converted, engine, tmp_path):
+def test_we_predict_each_loaders_verdict(loaders, converted, engine, tmp_path):
     folders = {
         name: case.build(converted, tmp_path / str(index)) for index, (name, case) in enumerate(STRUCTURE.items())
     }
     # Breaches that load, and change the answers: the loader must take them, and verify must not.
     silent = {name for name, case in STRUCTURE.items() if engine in case.silent}
     wrong = {}
-    for (name, folder), verdict in zip(folders.items(), verdicts(engine, list(folders.values())), strict=True):
+    for name, folder in folders.items():
+        verdict = loaders[engine].verdict(folder)
         sound = moeconv.verify(folder, engine=engine, headers_only=True).sound
         assert name not in silent or not sound, f"{name}: the loader stays silent, so verify must not"
         predicted = "ok" if sound or name in silent else "FAIL"

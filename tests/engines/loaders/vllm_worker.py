@@ -69,7 +69,7 @@ QUANTIZATION = "vllm.model_executor.layers.quantization"
 # By module, the functions that would compile or start a kernel while a model is built.
 NOT_WITHOUT_A_GPU = {
     "vllm.model_executor.layers.sparse_attn_indexer": {"has_deep_gemm": True},
-    "vllm.models.glm5next.sparse_indexer": {"has_deep_gemm": True},
+    "vllm.models.glm5next.nvidia.sparse_indexer": {"has_deep_gemm": True},
     "vllm.models.deepseek_v41.nvidia.model": {"prepare_ampere_mhc": None},
 }
 
@@ -121,6 +121,12 @@ def optional(module, name):
     """Weight-only NVFP4 allocates activation scales and never uses them."""
     method = getattr(module, "quant_method", None)
     return name.endswith(("input_scale", "input_global_scale")) and getattr(method, "use_a16", False)
+
+
+def remark(model):
+    if type(model).__name__.startswith("Transformers"):
+        return "ok through transformers"
+    return None
 
 
 def sizes(experts):
