@@ -28,6 +28,8 @@ FP8_CACHE = {"dynamic": False, "num_bits": 8, "type": "float"}
 _DEEPSEEK_LINEARS = r"(attn\.(wq_a|wq_b|wkv|wo_a|wo_b)|indexer\.wq_b|shared_experts\.w.|[eh]_proj|engram\.wkv)\.weight$"
 _GLM_LINEARS = rf"{MLPS}|(_[abo]_proj|o_proj|with_mqa|indexer\.wk|indexer\.wq_b)\.weight$"
 _QWEN_LINEARS = r"layers\..*\.(gate_proj|up_proj|down_proj|[qkvo]_proj|in_proj_qkv|in_proj_z|out_proj)\.weight$"
+# The gates that have one row for each head stay unquantized.
+_LING_LINEARS = rf"{MLPS}|(\.[qkvfo]_proj|[02]\.attention\.g_proj|dense|with_mqa|kv_b_proj)\.weight$"
 _MINIMAX_LINEARS = rf"^language_model.*({MLPS}|[qkvo]_proj\.weight$)"
 _MISTRAL_LINEARS = r"\.(w[123]|wq_a|wq_b|wkv_a_with_mqa|wkv_b|wo)\.weight$"
 
@@ -235,10 +237,7 @@ def mimo_v2_mxfp4(release):
 
 def ling3_mxfp4(release):
     quantize(release, ROUTED, encoders.mxfp4, with_scales("weight_scale_inv", torch.int8, E8M0))
-    fp8_block(release, rf"{MLPS}|\.(o_proj|dense)\.weight$")
-    release.config["quantization_config"]["routed_experts_quant_method"] = "mxfp4"
-    skipped = release.config["quantization_config"]["modules_to_not_convert"]
-    skipped += [name.replace(".attention.", ".self_attn.") for name in skipped if ".attention." in name]  # for SGLang
+    fp8_block(release, _LING_LINEARS).config["quantization_config"]["routed_experts_quant_method"] = "mxfp4"
     return release
 
 

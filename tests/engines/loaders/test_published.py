@@ -8,7 +8,7 @@ from tests.engines.loaders.sources import write_source
 from tests.support.checkpoints import load, read_json
 from tests.support.published import FORMS
 from tests.support.releases import split_experts
-from tests.support.text import with_tokenizer
+from tests.support.text import WORDS, with_tokenizer
 
 # A form, the new format of its experts, and the one engine that is asked for, if any.
 CONVERSIONS = [
@@ -35,26 +35,33 @@ CONVERSIONS = [
     ("step-5", "fp8-block", None),
     ("step-5", "nvfp4", None),
 ]
+# Where an engine needs another tiny model than the family's usual one.
+SOURCES = {("deepseek_v41", "vllm"): "deepseek_v41-tower", ("step5", "sglang"): "step5-one-key-head"}
+# SGLang chooses this form's method while it reads its command line, which the judge does not run.
+UNJUDGED = {("minimax-m3.1", "sglang")}
 
 
 def write_form(zoo, name, engine, folder):
-    """The form, made from the model that has everything which the engines need to build it."""
+    """The form, made from the model that has everything which the engine needs to build it."""
     form = FORMS[name]
     release = form.model(zoo)
-    if release.matching("engram"):  # that model lacks it, and vLLM hashes the tokenizer's words for it
-        release.text_config.update(compress_ratios=[0, 0, 1, 1], engram_compressed_vocab_size=64)
-        release.drop(r"compressor\.wgate")
-        return with_tokenizer(form.publish(release).save(folder / "plain"), folder / "form")
-    family = "step5-one-key-head" if (form.family, engine) == ("step5", "sglang") else form.family
-    source = write_source(zoo, family, folder / "plain")
-    release.config, release.tensors = read_json(source, release.config_file), load(source)
-    release.files |= {file.name: {} for file in source.glob("preprocessor_config.json")}
-    return form.publish(split_experts(release)).save(folder / "form")
+    engram = {name: release.tensors[name] for name in release.matching(r"\.engram\.")}
+    engram_settings = {key: value for key, value in release.text_config.items() if key.startswith("engram_")}
+    source = write_source(zoo, SOURCES.get((form.family, engine), form.family), folder / "source")
+    release.config, release.tensors = read_json(source, release.config_file), load(source) | engram
+    release.text_config.update(engram_settings)
+    if engram and engine == "vllm":  # it counts the tokenizer's words in another way
+        release.text_config["engram_compressed_vocab_size"] = len(WORDS)
+    if "vision_config" in release.config:
+        release.files["preprocessor_config.json"] = {}
+    saved = form.publish(split_experts(release)).save(folder / "form")
+    # An engram hashes the tokenizer's words.
+    return with_tokenizer(saved, folder / "with-tokenizer") if engram else saved
 
 
 @pytest.mark.parametrize("engine", ["vllm", "sglang"])
 def test_the_engine_loads_what_we_say_it_does(zoo, engine, tmp_path):
-    forms = {name: write_form(zoo, name, engine, tmp_path / name) for name in FORMS}
+    forms = {name: write_form(zoo, name, engine, tmp_path / name) for name in FORMS if (name, engine) not in UNJUDGED}
     folders = {
         name: path for name, path in forms.items() if moeconv.verify(path, engine=engine, headers_only=True).sound
     }
