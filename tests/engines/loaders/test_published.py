@@ -4,8 +4,7 @@ import pytest
 
 import moeconv
 from tests.engines.loaders.engine_load import verdicts
-from tests.engines.loaders.sources import write_source
-from tests.support.checkpoints import load, read_json
+from tests.engines.loaders.sources import source_release
 from tests.support.published import FORMS
 from tests.support.releases import split_experts
 from tests.support.text import WORDS, with_tokenizer
@@ -47,8 +46,8 @@ def write_form(zoo, name, engine, folder):
     release = form.model(zoo)
     engram = {name: release.tensors[name] for name in release.matching(r"\.engram\.")}
     engram_settings = {key: value for key, value in release.text_config.items() if key.startswith("engram_")}
-    source = write_source(zoo, SOURCES.get((form.family, engine), form.family), folder / "source")
-    release.config, release.tensors = read_json(source, release.config_file), load(source) | engram
+    release = source_release(zoo, SOURCES.get((form.family, engine), form.family))
+    release.tensors |= engram
     release.text_config.update(engram_settings)
     if engram and engine == "vllm":  # it counts the tokenizer's words in another way
         release.text_config["engram_compressed_vocab_size"] = len(WORDS)
