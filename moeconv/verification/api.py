@@ -26,6 +26,7 @@ GpuGeneration = Literal["sm75", "sm80", "sm86", "sm89", "sm90", "sm100", "sm103"
 # The engines run on these GPUs, though no fused kernel does.
 _ARCHS_WITHOUT_KERNELS = (75, 80, 86)
 _STRUCTURE_CHECK = Check("structure", True, "the files, the config and every tensor's name, dtype and shape")
+_STRUCTURE_CHECK_CUT_SHORT = Check("structure", True, "only up to the first fault, which keeps the model from opening")
 
 
 @dataclass(frozen=True)
@@ -128,7 +129,7 @@ def verify(
             model=str(model),
             engines=targets,
             findings=findings.judged_by(targets),
-            checks=[_STRUCTURE_CHECK, *_checks_not_run("the structure is too broken")],
+            checks=[_STRUCTURE_CHECK_CUT_SHORT, *_checks_not_run("the structure is too broken")],
             compatibility=[],
         )
 

@@ -15,7 +15,7 @@ from moeconv.verification.checkpoint.findings import Findings
 from tests.support.checkpoints import make_qwen, read_json
 from tests.support.commands import run
 from tests.support.corpus import STRUCTURE, Case
-from tests.support.edits import declare, drop
+from tests.support.edits import configure, declare, drop
 from tests.support.families import SETTINGS
 from tests.support.faults import plant
 from tests.support.findings import fault_codes, warning_codes
@@ -72,6 +72,23 @@ def test_target_engines_without_a_rule_are_listed_as_unknown(converted):
     assert result.sound
     assert result.unknown == ["sglang"]
     assert result.to_dict()["unknown"] == ["sglang"]
+
+
+def test_no_engine_is_verified_for_an_unknown_family(converted, tmp_path):
+    folder = Case(None, "mxfp8", config=configure(model_type="novel_moe")).build(converted, tmp_path)
+    result = moeconv.verify(folder)
+    assert result.sound
+    assert result.unknown == result.engines
+    assert not any(cell.loads for cell in result.compatibility)
+    (doubt,) = (finding for finding in result.findings if finding.code == "family-unknown")
+    assert "Not checked" in doubt.detail
+    assert "is sound" not in run("verify", folder).stdout
+
+
+def test_a_model_that_does_not_open_is_not_said_to_be_checked_whole(converted, tmp_path):
+    structure, *others = moeconv.verify(STRUCTURE["an absent expert"].build(converted, tmp_path)).checks
+    assert "only up to the first fault" in structure.detail
+    assert not any(check.ran for check in others)
 
 
 def test_the_kernel_check_runs_where_a_kernel_can(converted, simulated, monkeypatch):
