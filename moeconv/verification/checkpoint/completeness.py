@@ -1,183 +1,88 @@
-"""Finds tensors that a model needs and its checkpoint lacks. Each is a `tensor-missing` finding."""
+"""Holds a model's names and shapes to the skeleton that its config implies."""
 
-import re
-from collections import defaultdict
-
-from moeconv.models.dialects.stored import KV_CACHE_SCALES
-from moeconv.models.families.discovery import layer_pattern
-from moeconv.models.families.family import STANDARD, Outline
-from moeconv.models.families.registry import is_built_in
-from moeconv.models.families.structure import Layer
+from moeconv.models.families.config import config_levels
+from moeconv.models.families.family import Outline
 from moeconv.models.model import Model
+from moeconv.models.skeleton.comparison import compare, has_towers, is_outermost, language_layers
+from moeconv.models.skeleton.skeleton import Skeleton, skeleton_of
+from moeconv.storage.checkpoint import CONFIG
 from moeconv.verification.checkpoint.findings import Findings
+from moeconv.verification.checkpoint.usual_tensors import check_usual_tensors
 
-_MISSING = "tensor-missing"
-# Tensors that only some of a model's layers have.
-_OPTIONAL = re.compile(r"indexer|rotary_emb|" + "|".join(map(re.escape, KV_CACHE_SCALES)))
-_ROUTER = re.compile(r"router|(^|\.)gat(e|ing)(\.|_weight|$)")
-
-_LATENT_KV = {"kv_a_proj_with_mqa", "kv_a_layernorm", "kv_b_proj", "o_proj"}
-# In the built-in families, a module that has any of these children has all of one set.
-_ATTENTION_FORMS = (
-    {"q_proj", "k_proj", "v_proj", "o_proj"},
-    {"q_proj", *_LATENT_KV},
-    {"q_a_proj", "q_a_layernorm", "q_b_proj", *_LATENT_KV},
-    {"in_proj", "conv1d", "norm", "out_proj"},
-    {"in_proj_qkvz", "in_proj_ba", "conv1d", "norm", "out_proj"},
-    {"in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b", "conv1d", "norm", "out_proj"},
+_TEXT_LAYERS = "model.layers"
+# Releases and tools have nested a language model in each of these ways, and the engines map them onto each other.
+_NESTED_LAYERS = (
+    "model.language_model.layers",
+    "language_model.model.layers",
+    "language_model.layers",
+    "model.language_model.model.layers",
 )
-_ATTENTION_INPUTS = re.compile(r"[qkv]+_proj|q_[ab]_proj|kv_[ab]_proj\w*")
-
-Shapes = dict[str, tuple[int, ...]]  # by a tensor's name within its layer
 
 
 def check_completeness(model: Model, findings: Findings) -> None:
-    """A family with the usual layers is held to its whole form. Any other is held to what its table says."""
-    family = model.family
-    layers = [layer for layer in model.layers if not layer.is_mtp]
-    shapes_by_layer = _shapes_by_layer(model, layers)
-    # A user's table may extend a built-in one, and inherits an outline that need not hold for it.
-    outline = family.outline if family.is_introspected or is_built_in(family) else None
-    has_usual_layers = outline is not None and outline.usual_layers
-    if outline:
-        _check_outline(model, outline, findings)
-    else:
-        has_norms = any("norm" in name for shapes in shapes_by_layer.values() for name in shapes)
-        _check_any_outline(model, has_norms, findings)
-
-    for layer in layers:
-        shapes = shapes_by_layer[layer.name]
-        if has_usual_layers:
-            _check_parts(model, layer, shapes, findings)
-            _check_attention_form(layer, shapes, findings)
-        else:
-            _check_attention_output(layer, shapes, findings)
-            if outline:
-                absent = [name for mlp in layer.mlps for name in mlp.norms if name not in model.weights]
-                findings.add(_MISSING, dict.fromkeys(absent), "It is the norm before an MLP.")
-        if family is STANDARD:
-            _check_any_router(layer, shapes, findings)
-    # The layers of other built-in families differ by design, in their sinks, gates and compressors.
-    if has_usual_layers or (outline is None and family is not STANDARD):
-        _check_layers_alike(shapes_by_layer, findings)
-
-
-def _shapes_by_layer(model: Model, layers: list[Layer]) -> dict[str, Shapes]:
-    """The shapes of each layer's weights, without its routed experts."""
-    shapes: dict[str, Shapes] = {layer.name: {} for layer in layers}
-    pattern = layer_pattern(model.family)
-    for name, weight in model.weights.items():
-        match = pattern.match(name)
-        if match and match[1] in shapes and ".experts." not in name:
-            shapes[match[1]][name[match.end() :]] = weight.shape
-    return shapes
-
-
-def _names_outside_layers(model: Model) -> list[str]:
-    family = model.family
-    pattern = layer_pattern(family)
-    return [
-        name
-        for name in model.weights
-        if not (".experts." in name or pattern.match(name) or family.is_in_tower(name) or family.is_in_mtp_module(name))
-    ]
-
-
-def _check_outline(model: Model, outline: Outline, findings: Findings) -> None:
-    """Only last names are compared, since a text model may be saved without the prefix of a multimodal one."""
-    present = {name.removesuffix(".weight").rpartition(".")[2] for name in _names_outside_layers(model)}
-    needed = {"The model has no embeddings.": outline.embeddings, "The model has no final norm.": outline.final_norm}
-    if not model.config.get("tie_word_embeddings", outline.ties_head_by_default):
-        needed["The config does not tie the head to the embeddings."] = outline.head
-    for detail, modules in needed.items():
-        last_names = [module.rpartition(".")[2] for module in modules]
-        if last_names and present.isdisjoint(last_names):
-            findings.add(_MISSING, f"{last_names[0]}.weight", detail)
-
-
-def _check_any_outline(model: Model, has_norms: bool, findings: Findings) -> None:
-    names = _names_outside_layers(model)
-    if not any("embed" in name for name in names):
-        findings.add(_MISSING, "embed_tokens.weight", "The model has no embeddings.")
-    if has_norms and not any(re.search(r"norm|\bln_f\b", name) for name in names):
-        findings.add(_MISSING, "norm.weight", "The model has no final norm.")
-    # Whether the family ties its head by default is not known.
-    if model.config.get("tie_word_embeddings") is False and not any("lm_head" in name for name in names):
-        findings.add(_MISSING, "lm_head.weight", "The config does not tie the head to the embeddings.")
-
-
-def _check_parts(model: Model, layer: Layer, shapes: Shapes, findings: Findings) -> None:
-    """A part is a direct child of a layer, such as `self_attn` or `input_layernorm`."""
-    family = model.family
-    present = {name.partition(".")[0] for name in shapes}
-    attention = family.attention[0][0].partition(".")[0]
-    # Where attention goes by the block's name, a layer holds one or the other. Elsewhere it holds both.
-    holds_both = attention != family.block
-
-    needed = {family.norm}
-    if not layer.routed:
-        needed.add(family.block)
-    if holds_both:
-        needed.add("input_layernorm")
-        if "linear_attn" not in present:
-            needed.add(attention)
-    missing = [f"{part}.weight" if part.endswith("norm") else part for part in sorted(needed - present)]
-
-    shared_gate = f"{family.block}.{family.shared_gate}.weight"
-    if family.shared_gate and shared_gate not in shapes and any(mlp.role == "shared" for mlp in layer.mlps):
-        missing.append(shared_gate)
-    if holds_both and family.block in present and not layer.mlps:
-        missing.append(f"{family.block}.{family.up}.weight")
-    findings.add(_MISSING, (f"{layer.name}.{name}" for name in missing), "Each layer of this family has it.")
-
-
-def _check_attention_form(layer: Layer, shapes: Shapes, findings: Findings) -> None:
-    children: dict[str, set[str]] = defaultdict(set)
-    for name in shapes:
-        match = re.fullmatch(r"(\w+)\.(\w+)\.weight", name)
-        if match:
-            children[match[1]].add(match[2])
-    for module, present in children.items():
-        forms = [form for form in _ATTENTION_FORMS if form & present]
-        if forms:
-            nearest = min(forms, key=lambda form: len(form ^ present))
-            missing = (f"{layer.name}.{module}.{child}.weight" for child in nearest - present)
-            findings.add(_MISSING, missing, "This kind of attention needs it.")
-
-
-def _check_attention_output(layer: Layer, shapes: Shapes, findings: Findings) -> None:
-    """Families name the output projection in many ways, so any matrix that is no input projection will do."""
-    matrices = [name.split(".")[1] for name in shapes if name.startswith("self_attn.") and len(shapes[name]) == 2]
-    if matrices and all(map(_ATTENTION_INPUTS.fullmatch, matrices)):
-        findings.add(_MISSING, f"{layer.name}.self_attn.o_proj.weight", "The attention has no output projection.")
-
-
-def _check_any_router(layer: Layer, shapes: Shapes, findings: Findings) -> None:
-    """A router is a matrix that is named like one, or that has a row for each expert."""
-    if layer.routed is None:
+    skeleton = skeleton_of(model.family)
+    if skeleton is None:
+        check_usual_tensors(model, findings)
         return
-    for name, shape in shapes.items():
-        is_attention = "attn" in name or "attention" in name
-        if len(shape) == 2 and not is_attention and (_ROUTER.search(name) or shape[0] == layer.routed.count):
-            return
-    block = layer.routed.module.removesuffix(".experts")
-    findings.add(_MISSING, f"{block}.{STANDARD.router}.weight", "The layer has experts and no router.")
+    _check_prefixes(model, skeleton, findings)
+    _check_lists(model, skeleton, findings)
+    comparison = compare(model, skeleton)
+    for name, detail in comparison.missing.items():
+        findings.add("tensor-missing", name, detail)
+    for name, detail in comparison.misshapen.items():
+        findings.add("tensor-shape", name, detail)
+    for name, detail in comparison.stray.items():
+        findings.add("tensor-unexpected", name, detail, skeleton.strays_stop)
 
 
-def _check_layers_alike(shapes_by_layer: dict[str, Shapes], findings: Findings) -> None:
-    """A part that holds only some of the tensors that it holds in another layer has lost the rest."""
-    contents: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))  # by part, then by layer
-    for layer, shapes in shapes_by_layer.items():
-        for name in shapes:
-            part, _, name_in_part = name.partition(".")
-            if name_in_part and not _OPTIONAL.search(name):
-                contents[part][layer].add(name_in_part)
+def coverage(model: Model) -> str:
+    """Says which tensors were held to the config, and which were not."""
+    skeleton = skeleton_of(model.family)
+    if skeleton is None:
+        return "only the experts' shapes were held to the config, since moeconv has no skeleton for this family"
+    comparison = compare(model, skeleton)
+    text = f"the routed experts and {comparison.checked:,} other weights were held to the config"
+    gaps = [f"{len(names):,} {reason}, such as {min(names)}" for reason, names in comparison.unchecked.items()]
+    if not is_outermost(model):
+        gaps.append(f"the prefix of the names, since the model_type {model.config.model_type} is unknown")
+    return f"{text}. Not checked: {'; '.join(gaps)}" if gaps else text
 
-    for part, names_by_layer in contents.items():
-        variants = {frozenset(names) for names in names_by_layer.values()}
-        # Every layer has the same norms. Other parts, such as linear attention, may be absent from a layer.
-        layers = list(shapes_by_layer if part.endswith("norm") else names_by_layer)
-        for layer in layers:
-            names = names_by_layer[layer]
-            missing = {name for variant in variants if names <= variant for name in variant - names}
-            findings.add(_MISSING, (f"{layer}.{part}.{name}" for name in missing), "Other layers have it.")
+
+def _check_prefixes(model: Model, skeleton: Skeleton, findings: Findings) -> None:
+    if not is_outermost(model):
+        return
+    config = model.checkpoint.config
+    usual = (*(model.family.outline or Outline()).layers, skeleton.layers_in_memory)
+    # The engines choose a class by `architectures`, so a nested config may still be served as a text model.
+    is_text_model = not has_towers(model) or "ForCausalLM" in str(config.get("architectures"))
+
+    layers_by_prefix: dict[str, list[str]] = {}
+    for layer in language_layers(model):
+        layers_by_prefix.setdefault(layer.name.rpartition(".")[0], []).append(layer.name)
+    for prefix, layers in layers_by_prefix.items():
+        if prefix == _TEXT_LAYERS:
+            if not is_text_model and prefix not in usual:
+                detail = f"These are a text model's names, and config.json has towers. It calls for {usual[0]}."
+                findings.add("wrong-prefix", layers, detail, skeleton.text_names_stop)
+        elif prefix in _NESTED_LAYERS and not has_towers(model):
+            detail = f"These names need towers, and config.json has none. It calls for {_TEXT_LAYERS}."
+            may_have_towers = any("language_model" in name for name in usual)
+            findings.add("wrong-prefix", layers, detail, skeleton.vision_names_stop if may_have_towers else None)
+        elif prefix not in (*usual, *_NESTED_LAYERS):
+            findings.add("wrong-prefix", layers, f"The layers of this family are called {usual[0]}.")
+
+
+def _check_lists(model: Model, skeleton: Skeleton, findings: Findings) -> None:
+    config, layers = model.config, model.config.layers
+    if not layers:
+        return
+    # A release with code of its own may go on with its MTP layers, and only its base class's lists are validated.
+    has_own_code = bool(config.get("auto_map"))
+    most = layers + config.mtp_layers if has_own_code else layers
+    for key in dict.fromkeys(skeleton.never_longer + skeleton.never_shorter):
+        entries = config_levels(model.checkpoint.config)[0].get(key)
+        if not isinstance(entries, list) or not entries or (has_own_code and key != "layer_types"):
+            continue
+        is_too_long = len(entries) > most and key in skeleton.never_longer
+        if is_too_long or (len(entries) < layers and key in skeleton.never_shorter):
+            findings.add("config-invalid", CONFIG, f"Its {key} has {len(entries)} entries, for {layers} layers.")

@@ -1,4 +1,4 @@
-"""Checks the config against the tensors' names and shapes, and against the files beside them."""
+"""Checks the config against the tensors' names and shapes, and against ModelOpt's file."""
 
 from typing import Any
 
@@ -9,15 +9,11 @@ from moeconv.models.dialects.stored import KV_CACHE_SCALES
 from moeconv.models.families.family import STANDARD
 from moeconv.models.families.structure import Layer, MlpSpec
 from moeconv.models.model import Model
+from moeconv.models.skeleton.skeleton import skeleton_of
 from moeconv.storage.checkpoint import CONFIG
-from moeconv.storage.files import LFS_POINTER, refuse_lfs_pointer
 from moeconv.storage.output import REPORT
 from moeconv.verification.checkpoint.completeness import check_completeness
 from moeconv.verification.checkpoint.findings import Findings
-
-_TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json", "tiktoken.model", "tekken.json", "vocab.txt")
-_PROCESSORS = ("preprocessor_config.json", "processor_config.json")
-_SETTINGS = ("tokenizer_config.json", "generation_config.json", *_PROCESSORS)
 
 
 def check_structure(model: Model, findings: Findings) -> None:
@@ -33,7 +29,7 @@ def check_structure(model: Model, findings: Findings) -> None:
     _check_kv_cache_scales(model, findings)
     _check_routing_biases(model, findings)
     # These read further files, and a damaged one must not hide the other findings.
-    for check in (_check_settings, _check_modelopt_file, _check_side_files):
+    for check in (_check_settings, _check_modelopt_file):
         try:
             check(model, findings)
         except Malformed as error:
@@ -73,7 +69,7 @@ def _check_block(model: Model, layer: Layer, routed: MlpSpec, findings: Findings
         findings.add("tensor-shape", router.name, f"It is {list(router.shape)}, for {routed.count} experts.")
 
     routing = family.routing
-    if routing.choice_bias and config.first(config.keys.choice_bias) is not False:
+    if routing.choice_bias and _needs_routing_bias(model, layer, routing.choice_bias):
         names = [family.in_block(layer.name, name) for name in (routing.choice_bias, routing.lookup) if name]
         if not any(name in model.weights for name in names):
             findings.add("tensor-missing", names[0], "This family routes with a bias.")
@@ -82,6 +78,14 @@ def _check_block(model: Model, layer: Layer, routed: MlpSpec, findings: Findings
     if family.shared and not has_shared_expert and config.count(*config.keys.shared_experts):
         shared = family.in_block(layer.name, family.shared)
         findings.add("tensor-missing", shared, "The config declares a shared expert.")
+
+
+def _needs_routing_bias(model: Model, layer: Layer, bias: str) -> bool:
+    """A family's own skeleton knows better whether a release has the bias. An MTP layer follows the other layers."""
+    skeleton = skeleton_of(model.family)
+    if skeleton is None or skeleton.only:
+        return model.config.first(model.config.keys.choice_bias) is not False
+    return layer.is_mtp and any(model.family.in_block(other.name, bias) in model.weights for other in model.layers)
 
 
 def _check_mtp_layers(model: Model, findings: Findings) -> None:
@@ -152,26 +156,3 @@ def _comparable(value: Any) -> Any:
     if not value:
         return None
     return sorted(map(str, value)) if isinstance(value, list) else value
-
-
-def _check_side_files(model: Model, findings: Findings) -> None:
-    files, config = model.checkpoint.files, model.checkpoint.config
-    if not any(name in files.sizes for name in _TOKENIZERS):
-        findings.add("tokenizer-missing", _TOKENIZERS[0], "The folder has no tokenizer.")
-    if config.get("vision_config") and not any(name in files.sizes for name in _PROCESSORS):
-        findings.add("processor-missing", _PROCESSORS[0], "The config has a vision_config.")
-    findings.add("code-missing", sorted(_code_files(config) - files.sizes.keys()), "The config's auto_map names it.")
-    for name, size in files.sizes.items():
-        if name in _SETTINGS:
-            files.read_json(name)  # this raises if the file is damaged
-        elif name in _TOKENIZERS:
-            refuse_lfs_pointer(files.read(name, 0, min(len(LFS_POINTER), size)), files.show(name))
-
-
-def _code_files(config: dict[str, Any]) -> set[str]:
-    """The modules that `auto_map` expects in the folder. A class with `--` in its name lies in another repository."""
-    auto_map = config.get("auto_map")
-    if not isinstance(auto_map, dict):
-        return set()
-    classes = [name for name in auto_map.values() if isinstance(name, str) and "--" not in name]
-    return {f"{name.rpartition('.')[0]}.py" for name in classes}

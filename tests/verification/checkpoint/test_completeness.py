@@ -45,7 +45,8 @@ def test_the_final_norm_of_every_family(family, name, tmp_path):
         del tensors[norm]
 
     assert missing(family(name)[0]) == []
-    assert missing(edited(family(name)[0], tmp_path, drop_final_norm)) == ["norm.weight"]
+    expected = "norm_f.weight" if name.startswith("nemotron_h") else "norm.weight"
+    assert missing(edited(family(name)[0], tmp_path, drop_final_norm)) == [expected]
 
 
 @pytest.mark.parametrize(

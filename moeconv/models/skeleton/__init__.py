@@ -1,0 +1,1 @@
+"""A model's expected skeleton: the name and shape of each tensor of its language model, as its config implies."""
