@@ -48,10 +48,11 @@ def check_usual_tensors(model: Model, findings: Findings) -> None:
 def _shapes_by_layer(model: Model, layers: list[Layer]) -> dict[str, Shapes]:
     """The shapes of each layer's weights, without its routed experts."""
     shapes: dict[str, Shapes] = {layer.name: {} for layer in layers}
+    stacks = {name for layer in layers for mlp in layer.mlps for name in mlp.stacked or ()}
     pattern = layer_pattern(model.family)
     for name, weight in model.weights.items():
         match = pattern.match(name)
-        if match and match[1] in shapes and ".experts." not in name:
+        if match and match[1] in shapes and ".experts." not in name and name not in stacks:
             shapes[match[1]][name[match.end() :]] = weight.shape
     return shapes
 
