@@ -17,6 +17,7 @@ class Changes:
 
     architecture: str | None = None
     engines: tuple[str, ...] = ()  # those for which it is made, if it does not suit both
+    loads_more: bool = False  # than the family's rules say, because they also hold for another class
     build: Callable | None = None  # takes the zoo
     top: dict = field(default_factory=dict)  # keys of the config; `ABSENT` removes one
     text: dict = field(default_factory=dict)  # keys of `text_config`, if there is one
@@ -408,7 +409,9 @@ CHANGES = {
     "sarvam_mla": Changes("SarvamMLAForCausalLM", top=_REMOTE | _BAILING),
     "sarvam_moe": Changes("SarvamMoEForCausalLM", top=_REMOTE | _BAILING),
     "step3p7": Changes(top=_REMOTE, text=_STEP | {"architectures": ["Step3p5ForCausalLM"]}, vision=_STEP_VISION),
-    "step3p7-text": Changes("Step3p5ForCausalLM", build=_text_only("step3p7", "^(vision_model|vit_)"), text=_STEP),
+    "step3p7-text": Changes(
+        "Step3p5ForCausalLM", build=_text_only("step3p7", "^(vision_model|vit_)"), text=_STEP, loads_more=True
+    ),
     # vLLM wants several key heads, and SGLang a rank for each.
     "step5": Changes(engines=("vllm",), build=partial(_step5, key_heads=2)),
     "step5-one-key-head": Changes(engines=("sglang",), build=partial(_step5, key_heads=1)),

@@ -37,6 +37,8 @@ def test_every_family_with_a_verdict_has_a_source(engine):
 @pytest.mark.parametrize("name", NAMES)
 def test_the_rules_say_what_the_loaders_do(loaders, name, model, tmp_path):
     assert model.family.name == name.partition("-")[0]
+    changes = CHANGES.get(name, Changes())
+    checked = [Verdict.LOADS] if changes.loads_more else [Verdict.LOADS, Verdict.REFUSES]
     wrong = {}
 
     def expect(engine, what, folder, loads, flags=()):
@@ -46,7 +48,7 @@ def test_the_rules_say_what_the_loaders_do(loaders, name, model, tmp_path):
             wrong[engine.name, what] = verdict
         return verdict
 
-    for engine in (ENGINES[key] for key in CHANGES.get(name, Changes()).engines or DEFAULT_TARGETS):
+    for engine in (ENGINES[key] for key in changes.engines or DEFAULT_TARGETS):
         rule = engine.family_rule(model.family)
         # The control. Where it fails, the rule must admit that, and say why.
         verdict = expect(engine, "source", model.folder, bool(rule.loads))
@@ -58,7 +60,7 @@ def test_the_rules_say_what_the_loaders_do(loaders, name, model, tmp_path):
 
         for scheme, recipe in recipes(model.family).items():
             promise = engine.judge(model.family, [scheme])
-            if promise is not Verdict.UNKNOWN and engine.scheme_rule(scheme).loads:
+            if promise in checked and engine.scheme_rule(scheme).loads:
                 plan = plan_in(scheme, model, recipe)
                 folder = write_hollow(plan, tmp_path / engine.name / title(scheme))
                 expect(engine, title(scheme), folder, promise is Verdict.LOADS, plan.serve_flags[engine.name])
