@@ -104,12 +104,14 @@ def fp8_block(release, pattern):
     return declare(release, FP8_BLOCK | {"modules_to_not_convert": unquantized_linears(release)})
 
 
-def nvidia_nvfp4(release, pattern=ROUTED):
+def nvidia_nvfp4(release, pattern=ROUTED, also_ignored=()):
     """Only the main layers' routed experts are quantized. An FP8 cache is declared, and has no scales."""
     mtp = rf"^(mtp|model\.layers\.{releases.LAYERS})\."
     quantize_fused(release, rf"^(?!{mtp}).*{pattern}", encoders.nvfp4, modelopt_nvfp4_parts)
     layers = {re.match(mtp, name)[0].rstrip(".") + "*" for name in release.matching(mtp)}
-    ignore = sorted({*layers, *(name for name in unquantized_linears(release) if not re.match(mtp, name))})
+    ignore = sorted(
+        {*layers, *also_ignored, *(name for name in unquantized_linears(release) if not re.match(mtp, name))}
+    )
     fp4 = {"dynamic": False, "num_bits": 4, "type": "float", "group_size": 16}
     producer = {"name": "modelopt", "version": "0.49.0"}
     settings = {"quant_algo": "NVFP4", "kv_cache_quant_algo": "FP8", "group_size": 16, "exclude_modules": ignore}
@@ -270,7 +272,7 @@ def gemma4_fp8_channel(release):
 
 
 def gemma4_nvfp4(release):
-    return nvidia_nvfp4(releases.split_experts(release))
+    return nvidia_nvfp4(releases.split_experts(release), also_ignored=["model.vision_tower*"])
 
 
 def unchanged(release):
