@@ -7,14 +7,17 @@ import moeconv
 from moeconv import MoeconvError
 from moeconv.conversion.calibration.observers import HEADROOM
 from moeconv.conversion.execution.layer_feed import LayerFeed
+from moeconv.evaluation.serving import ServedModel
 from moeconv.models.model import open_model
 from moeconv.models.reference.moe import down_inputs
 from moeconv.models.runner.texts import load_tokenizer, token_rows
 from moeconv.numerics.tensor import dequantize
+from moeconv.storage.records import read_evaluation
 from moeconv.storage.tensors import CPU
 from tests.support.checkpoints import assert_same_tensors, load, read_json
 from tests.support.lively import lively, load_in_transformers, logits_in_transformers, skip_unless_all_families, variant
 from tests.support.text import with_text
+from tests.support.weights import relative_error
 
 ROWS = {"samples": 4, "sequence_length": 32, "device": "cpu"}
 ONLY_MXFP4 = ("gpt_oss", "openai_privacy_filter")
@@ -33,17 +36,26 @@ def faults(folder, source):
     return [(finding.code, finding.tensor) for finding in findings if finding.severity == "fault"]
 
 
+def logits(folder, rows):
+    runner = ServedModel(open_model(folder), CPU).runner()
+    return runner.logits(runner.hidden_states(rows).last_hidden_state)
+
+
 def test_fitted_experts_verify_and_are_no_worse(model_type, zoo, speaking_model, tmp_path, monkeypatch):
     monkeypatch.setattr("moeconv.conversion.calibration.fitting._ENOUGH_TOKENS", 32)  # so that down is refitted
     source, text = speaking_model
     # Two layers are enough for the second to make up for the first. DeepSeek-V4's first layers route by a hash.
-    quantized = open_model(source).routed[0 if model_type == "deepseek_v4" else -2 :]
+    model = open_model(source)
+    quantized = model.routed[0 if model_type in (*ONLY_MXFP4, "deepseek_v4") else -2 :]
     recipe = tmp_path / "recipe.toml"
     recipe.write_text(f"keep_first_layers = {quantized[0][0].index}")
-    plain, fitted = ("mxfp4", "mxfp4") if model_type in ONLY_MXFP4 else ("nvfp4a16", "nvfp4")
-    moeconv.quantize(source, tmp_path / "plain", format=plain, recipe=recipe, device="cpu")
-    options = {"format": fitted, "recipe": recipe, "calibration": text, "generated_samples": 0, **ROWS}
-    report = moeconv.quantize(source, tmp_path / "fitted", **options)
+    options = {"format": "mxfp4" if model_type in ONLY_MXFP4 else "nvfp4", "recipe": recipe}
+    with_samples = options | {"calibration": text, "generated_samples": 0, **ROWS}
+    if model_type == "flex_olmo":  # its input scales can only be measured, which leaves the weights as without text
+        moeconv.quantize(source, tmp_path / "plain", rounding="search", **with_samples)
+    else:
+        moeconv.quantize(source, tmp_path / "plain", device="cpu", **options)
+    report = moeconv.quantize(source, tmp_path / "fitted", **with_samples)
     assert report.rounding == "gptq" and not faults(tmp_path / "fitted", source)
 
     rescaled = set()
@@ -52,12 +64,10 @@ def test_fitted_experts_verify_and_are_no_worse(model_type, zoo, speaking_model,
     bounded = {mlp.module for _, mlp in quantized if mlp.activation.largest_output < torch.inf}
     assert not rescaled & bounded and (rescaled or bounded)
 
-    before, after = (
-        moeconv.evaluate(tmp_path / name, source=source, text=text, weights_only=True, **ROWS).texts[0]
-        for name in ("plain", "fitted")
-    )
-    assert 0 < after.kl.value <= before.kl.value
-    assert (after.perplexity is None) == (model_type == "openai_privacy_filter")
+    # The logits are compared, because some of these models' KL divergence is below what float32 resolves.
+    rows = token_rows(text, load_tokenizer(model), ROWS["samples"], ROWS["sequence_length"])
+    expected, before, after = (logits(folder, rows) for folder in (source, tmp_path / "plain", tmp_path / "fitted"))
+    assert 0 < relative_error(after, expected) < relative_error(before, expected)
 
 
 def calls_of_experts(reference, rows):
@@ -79,6 +89,10 @@ def test_measured_input_scales_are_those_of_the_experts_in_transformers(model_ty
     if model_type in ONLY_MXFP4:
         with pytest.raises(MoeconvError, match="mxfp4"):
             moeconv.quantize(source, tmp_path / "out", **options)
+        moeconv.quantize(source, tmp_path / "out", format="mxfp4", device="cpu")
+        result = moeconv.evaluate(tmp_path / "out", source=source, text=text, **ROWS).texts[0]
+        assert result.kl.value > 0 and (result.perplexity is None) == (model_type == "openai_privacy_filter")
+        assert read_evaluation(open_model(tmp_path / "out").checkpoint.files).texts == [result]
         return
     moeconv.quantize(source, tmp_path / "out", **options)
     assert not faults(tmp_path / "out", source)
