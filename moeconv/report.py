@@ -343,8 +343,13 @@ class Evaluation:
         return all(text.passed for text in self.texts) and all(task.passed for task in self.tasks)
 
     def to_dict(self) -> dict[str, Any]:
-        """Return the evaluation as JSON values, without the keys whose value is None."""
-        known = asdict(self, dict_factory=lambda items: {key: value for key, value in items if value is not None})
+        """Return the evaluation as JSON values, without the optional keys whose value is None."""
+        required = ("routing_changed", "perplexity", "source_perplexity")
+
+        def without_optional(items: list[tuple[str, Any]]) -> dict[str, Any]:
+            return {key: value for key, value in items if value is not None or key in required}
+
+        known = asdict(self, dict_factory=without_optional)
         return {"evaluation_version": EVALUATION_VERSION, "passed": self.passed, **known}
 
     def tables(self) -> list[list[list[str]]]:
