@@ -16,6 +16,7 @@ from moeconv.numerics.devices import choose_device, explained
 from moeconv.progress import Progress
 from moeconv.report import Check, Support
 from moeconv.storage.hub import locate
+from moeconv.verification.checkpoint.completeness import coverage
 from moeconv.verification.checkpoint.findings import Finding, Findings
 from moeconv.verification.checkpoint.headers import check_headers
 from moeconv.verification.checkpoint.opening import open_or_report
@@ -25,7 +26,6 @@ GpuGeneration = Literal["sm75", "sm80", "sm86", "sm89", "sm90", "sm100", "sm103"
 
 # The engines run on these GPUs, though no fused kernel does.
 _ARCHS_WITHOUT_KERNELS = (75, 80, 86)
-_STRUCTURE_CHECK = Check("structure", True, "the files, the config and every tensor's name, dtype and shape")
 _STRUCTURE_CHECK_CUT_SHORT = Check("structure", True, "only up to the first fault, which keeps the model from opening")
 
 
@@ -146,7 +146,10 @@ def verify(
         model=str(model),
         engines=targets,
         findings=findings.judged_by(targets),
-        checks=[_STRUCTURE_CHECK, *later_checks],
+        checks=[
+            Check("structure", True, f"the files, the config and the headers; {coverage(opened_model)}"),
+            *later_checks,
+        ],
         compatibility=compatibility.table(findings),
     )
 

@@ -280,8 +280,8 @@ AGAINST_SOURCE = {
         "weights-differ", "fp8", change_all(f"{DOWN}.weight", lambda codes: codes.T.reshape(codes.shape))
     ),
     "halves that alternate": Case("weights-differ", "fp8", interleave_gate_and_up),
-    "a lost tensor": Case("tensor-missing", "fp8", drop("k_norm")),
-    "a stray tensor": Case("tensor-changed", "fp8", add("stray", torch.ones(2))),
+    "a lost tensor": Case("tensor-missing", "fp8", drop("visual.merger.norm.bias"), family="qwen3_vl_moe"),
+    "a stray tensor": Case("tensor-changed", "fp8", add("model.layers.0.self_attn.o_proj.bias", torch.ones(256))),
     "a norm widened and changed": Case(
         "tensor-changed", "fp8", change_all("model.norm.weight", lambda gain: gain.float() * 2)
     ),

@@ -15,6 +15,7 @@ from moeconv.models.families.structure import Layer
 from moeconv.models.model import Model
 from moeconv.models.skeleton.formulas import Scope, Sizes, keys_in
 from moeconv.models.skeleton.skeleton import ANY_SHAPE, EXPERTS, HEAD, Part, Skeleton, outer_name, outline_modules
+from moeconv.storage.limits import MAX_LAYERS
 
 Weights = dict[str, StoredWeight]  # by their names in the skeleton, if it has them
 
@@ -140,7 +141,7 @@ class _Comparer:
     def _with_newer_lists(self, scope: Scope) -> Scope:
         """Fills in this layer's entry of each list that the config gives in an older form."""
         for key, conditions in self._skeleton.older_forms.items():
-            if scope.layer is not None and scope.setting(key) is None:
+            if scope.layer is not None and scope.layer < MAX_LAYERS and scope.setting(key) is None:
                 entry = next((entry for entry, condition in conditions.items() if scope.holds(condition)), None)
                 if entry:
                     scope = scope.with_settings({key: [entry] * (scope.layer + 1)})

@@ -18,6 +18,7 @@ KNOWN = Path(__file__).with_name("known")
 EXPERTS = "<experts>"
 EMBEDDINGS, FINAL_NORM, HEAD = "<embeddings>", "<final norm>", "<head>"
 ANY_SHAPE = "..."
+EVERY_FAMILY = "every_family"  # the table of amendments that the others are laid over
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ class Skeleton:
     exempt: dict[str, str] = field(default_factory=dict)
     # The engines whose loaders raise on a tensor that the skeleton lacks. If there are none, releases may have such.
     strays_stop: tuple[str, ...] = ()
-    text_names_stop: tuple[str, ...] = ("vllm", "transformers")  # on a text model's names under a vision config
+    text_names_stop: tuple[str, ...] = ()  # on a text model's names under a vision config
     vision_names_stop: tuple[str, ...] = ()  # on the reverse
     # For a family that borrows another's skeleton, globs of the tensors for which that holds.
     only: tuple[str, ...] = ()
@@ -71,7 +72,20 @@ class Skeleton:
 def skeleton_of(family: Family) -> Skeleton | None:
     """Returns None for a family without a file, and for one that a user's table has changed."""
     usual = family_of(ModelConfig({"model_type": family.name}))
-    fields = ("name", "layers", "block", "router", "shared", "norm", "attention", "dense", "gate", "up", "down")
+    fields = (
+        "name",
+        "outline",
+        "layers",
+        "block",
+        "router",
+        "shared",
+        "norm",
+        "attention",
+        "dense",
+        "gate",
+        "up",
+        "down",
+    )
     return _skeleton(family.name) if all(getattr(family, key) == getattr(usual, key) for key in fields) else None
 
 
@@ -82,7 +96,8 @@ def _skeleton(name: str) -> Skeleton | None:
     path = KNOWN / f"{name}.toml"
     if not path.exists():
         return None
-    generated, amendments = schema.read_toml(path), _amendments().get(name, {}) | own
+    generated = schema.read_toml(path)
+    amendments = _amendments()[EVERY_FAMILY] | _amendments().get(name, {}) | own
     aliases = generated.setdefault("keys", {}).setdefault("aliases", {})
     for key, spellings in amendments.pop("aliases", {}).items():
         aliases[key] = [*aliases.get(key, ()), *spellings]

@@ -8,7 +8,7 @@ import pytest
 from moeconv.models.families.registry import known_families
 from moeconv.models.model import open_model
 from moeconv.models.skeleton.comparison import compare
-from moeconv.models.skeleton.skeleton import KNOWN, skeleton_of
+from moeconv.models.skeleton.skeleton import EVERY_FAMILY, KNOWN, skeleton_of
 from tests.support.skeletons import model_of
 from tests.support.zoo import FAMILIES
 
@@ -19,7 +19,9 @@ def test_every_family_has_a_skeleton():
 
 def test_amendments_name_what_exists():
     families = known_families()
-    for name, amendments in tomllib.loads((KNOWN.parent / "amendments.toml").read_text()).items():
+    tables = tomllib.loads((KNOWN.parent / "amendments.toml").read_text())
+    del tables[EVERY_FAMILY]
+    for name, amendments in tables.items():
         skeleton = skeleton_of(families[name])
         tensors = [tensor for part in skeleton.outer + skeleton.layer for tensor in part.tensors]
         for glob in (*skeleton.only, *skeleton.released_as):

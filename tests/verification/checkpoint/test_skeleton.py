@@ -160,7 +160,7 @@ def test_a_faulty_source_is_not_converted(qwen, tmp_path):
     ],
 )
 def test_what_was_not_checked_is_named(family, name, config, words, tmp_path):
-    assert words in coverage(open_model(edited(family(name)[0], tmp_path, None, config)))
+    assert words in verified(family, name, tmp_path, None, config).checks[0].detail
 
 
 def faults_in(checkpoint, check=check_structure):
