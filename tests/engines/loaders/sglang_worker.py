@@ -86,8 +86,8 @@ def shared_experts_on_a_gpu(flags):
         return SharedExpertsConfig(fusion_disabled=True)
     with ExitStack() as patches:
         for name, module in list(sys.modules.items()):
-            if name.startswith("sglang.srt.models.") and hasattr(module, "_is_cuda"):
-                patches.enter_context(mock.patch.object(module, "_is_cuda", True))
+            if name.startswith("sglang.srt.models."):
+                patches.enter_context(mock.patch.multiple(module, create=True, _is_cuda=True, _device_sm=90))
         return resolve_model_shared_experts(config, LoadConfig())
 
 

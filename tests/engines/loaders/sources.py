@@ -116,7 +116,7 @@ def _ernie_vl(zoo):
 
 def _inkling2(zoo):
     release = releases.from_zoo(zoo, "inkling2")
-    for name in release.matching("sconv"):
+    for name in release.matching(r"sconv|gate\.weight"):
         release.tensors[name] = release.tensors[name].bfloat16()
     return release
 
@@ -184,6 +184,8 @@ _V41_TOWER = {
     "aligner.w1.weight": (HIDDEN, 9 * 64),
     "aligner.w2.weight": (HIDDEN, HIDDEN),
 } | dict.fromkeys(["aligner.w1.bias", "aligner.w2.bias", "image_start", "image_end", "image_newline"], (HIDDEN,))
+# SGLang fuses the shared expert only in layers where its limit is the routed experts'.
+_LING = {"max_position_embeddings": 256, "share_expert_swiglu_limit_list": [0, 0, 4, 5]}
 _KDA = {"kda_layers": [1, 3], "full_attn_layers": [2, 4], "head_dim": 128, "num_heads": 4, "short_conv_kernel_size": 4}
 _K3_TOWER = {
     "vision_tower.patch_embed.proj.weight": (HIDDEN, 3, 14, 14),
@@ -252,7 +254,7 @@ _INKLING = {
 
 CHANGES = {
     "afmoe": Changes(text={"score_func": "sigmoid", "route_norm": True, "n_group": 1, "topk_group": 1}),
-    "bailing_hybrid": Changes(build=releases.ling3, top=_REMOTE | {"max_position_embeddings": 256}),
+    "bailing_hybrid": Changes(build=releases.ling3, top=_REMOTE | _LING),
     "dbrx": Changes(build=_dbrx),
     "deepseek_ocr2": Changes("DeepseekOCR2ForCausalLM"),
     "deepseek_v2": Changes(text={"moe_layer_freq": 1, "scoring_func": "softmax"}),

@@ -62,6 +62,7 @@ from vllm.model_executor.model_loader.utils import get_model_cls, initialize_mod
 from vllm.model_executor.models import registry
 from vllm.utils.flashinfer import has_flashinfer
 from vllm.utils.torch_utils import set_default_torch_dtype
+from vllm.v1.attention.backends.mla.prefill.flash_attn import FlashAttnPrefillBackend
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 from vllm.v1.worker.workspace import init_workspace_manager
 
@@ -140,6 +141,7 @@ def sizes(experts):
 
 
 stub_kernel_choice()
+FlashAttnPrefillBackend.supports_mla_dimensions = classmethod(lambda cls, dimensions: True)
 has_flashinfer()  # vLLM remembers the no, and so chooses none of its kernels
 sys.meta_path.append(posing.Absent("flashinfer", "cutlass", "cuda", "quack"))
 init_workspace_manager(torch.device("cpu"))
