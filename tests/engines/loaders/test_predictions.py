@@ -13,9 +13,10 @@ def test_we_predict_each_loaders_verdict(loaders, converted, engine, tmp_path):
     }
     # Breaches that load, and change the answers: the loader must take them, and verify must not.
     silent = {name for name, case in STRUCTURE.items() if engine in case.silent}
+    flags = ["--disable-shared-experts-fusion"]  # test_families.py has the cases in which SGLang fuses
     wrong = {}
     for name, folder in folders.items():
-        verdict = loaders[engine].verdict(folder)
+        verdict = loaders[engine].verdict(folder, flags)
         sound = moeconv.verify(folder, engine=engine, headers_only=True).sound
         assert name not in silent or not sound, f"{name}: the loader stays silent, so verify must not"
         predicted = "ok" if sound or name in silent else "FAIL"
