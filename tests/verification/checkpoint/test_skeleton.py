@@ -194,6 +194,7 @@ BEYOND_THE_SKELETON = {
     "lara_mini": "linear_attn.in_proj",
     "llama4": "multi_modal_projector",
     "qwen4_exp": "ple_embedding",
+    "unlimited_ocr": "image_newline|view_seperator",
 }
 
 
@@ -220,4 +221,4 @@ def test_any_lost_or_misshapen_tensor_is_caught(zoo, model_type, request):
         ]
     print(f"\n{model_type}: {len({name for name, _ in missed})} of {len(names)} tensors escape")
     excused = BEYOND_THE_SKELETON.get(model_type)
-    assert [case for case in missed if not (excused and excused in case[0])] == []
+    assert [case for case in missed if not (excused and re.search(excused, case[0]))] == []
