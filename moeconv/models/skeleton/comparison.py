@@ -13,8 +13,16 @@ from moeconv.models.families.config import config_levels
 from moeconv.models.families.discovery import layer_pattern
 from moeconv.models.families.structure import Layer
 from moeconv.models.model import Model
-from moeconv.models.skeleton.formulas import Scope, Sizes, keys_in
-from moeconv.models.skeleton.skeleton import ANY_SHAPE, EXPERTS, HEAD, Part, Skeleton, outer_name, outline_modules
+from moeconv.models.skeleton.formulas import FormulaScope, Sizes, keys_in
+from moeconv.models.skeleton.skeleton import (
+    ANY_SHAPE,
+    EXPERTS,
+    HEAD,
+    Skeleton,
+    TensorGroup,
+    outer_name,
+    outline_modules,
+)
 from moeconv.storage.limits import MAX_LAYERS
 
 Weights = dict[str, StoredWeight]  # by their names in the skeleton, if it has them
@@ -26,7 +34,7 @@ _MOST_SUBSTITUTIONS = 256
 
 
 @dataclass
-class Comparison:
+class Differences:
     """Each dictionary goes from a tensor's full name to a sentence about it."""
 
     missing: dict[str, str] = field(default_factory=dict)
@@ -36,7 +44,7 @@ class Comparison:
     checked: int = 0  # the tensors whose every dimension the config decides
 
 
-def compare(model: Model, skeleton: Skeleton) -> Comparison:
+def compare(model: Model, skeleton: Skeleton) -> Differences:
     return _Comparer(model, skeleton).run()
 
 
@@ -65,9 +73,9 @@ class _Comparer:
         self._skeleton = skeleton
         self._settings = config_levels(model.checkpoint.config)[0]
         self._layers = language_layers(model)
-        self._result = Comparison()
+        self._result = Differences()
 
-    def run(self) -> Comparison:
+    def run(self) -> Differences:
         if self._layers:
             outer, by_layer = self._sorted_weights()
             self._compare(self._skeleton.outer, outer, None)
@@ -98,10 +106,10 @@ class _Comparer:
                 outer[spellings.get(inner, inner)] = weight
         return outer, by_layer
 
-    def _compare(self, parts: tuple[Part, ...], weights: Weights, layer: Layer | None) -> None:
+    def _compare(self, parts: tuple[TensorGroup, ...], weights: Weights, layer: Layer | None) -> None:
         names = {*weights, EXPERTS} if layer and layer.routed else set(weights)
         present = {part.name for part in parts if not names.isdisjoint(_marks(part))}
-        scope = Scope(self._settings, self._skeleton.keys, layer.index if layer else None, present)
+        scope = FormulaScope(self._settings, self._skeleton.keys, layer.index if layer else None, present)
         scope = self._with_newer_lists(scope)
         exempt = [glob for glob, condition in self._skeleton.exempt.items() if scope.holds(condition)]
 
@@ -138,7 +146,7 @@ class _Comparer:
                 else:
                     self._compare_shape(weights[name], formula, scope)
 
-    def _with_newer_lists(self, scope: Scope) -> Scope:
+    def _with_newer_lists(self, scope: FormulaScope) -> FormulaScope:
         """Fills in this layer's entry of each list that the config gives in an older form."""
         for key, conditions in self._skeleton.older_forms.items():
             if scope.layer is not None and scope.layer < MAX_LAYERS and scope.setting(key) is None:
@@ -194,7 +202,7 @@ class _Comparer:
             return f"{modules[0].rpartition('.')[2]}.{parameter}"
         return self._parent + name
 
-    def _compare_shape(self, weight: StoredWeight, formula: str, scope: Scope) -> None:
+    def _compare_shape(self, weight: StoredWeight, formula: str, scope: FormulaScope) -> None:
         result = self._result
         expected = (None,) * len(weight.shape) if formula == ANY_SHAPE else scope.shape(formula)
         if _fits(weight.shape, expected):
@@ -211,7 +219,7 @@ class _Comparer:
             detail = f"It is {list(weight.shape)}, and the config calls for [{sizes}]"
             result.misshapen[weight.name] = f"{detail}: {reasons}." if reasons else f"{detail}."
 
-    def _substitutions(self, formula: str, scope: Scope) -> Iterator[Scope]:
+    def _substitutions(self, formula: str, scope: FormulaScope) -> Iterator[FormulaScope]:
         """A release's own code may give some layers a narrower key than transformers reads, such as `swa_head_dim`."""
         if scope.layer is None:
             return
@@ -230,12 +238,12 @@ class _Comparer:
                 yield scope.with_settings(changes)
 
 
-def _marks(part: Part) -> list[str]:
+def _marks(part: TensorGroup) -> list[str]:
     """The tensors that show a part to be there. A linear's bias does not, since a quantizer may have added it."""
     return [name for name in part.tensors if not name.endswith(".bias") or name.endswith("gate.bias")]
 
 
-def _need(part: Part, is_there: bool | None, scope: Scope) -> str | None:
+def _need(part: TensorGroup, is_there: bool | None, scope: FormulaScope) -> str | None:
     """Returns why a part must be there, or None if it need not."""
     if is_there:
         return "Every model of this family has it." if part.when == "True" else f"The config calls for it: {part.when}."

@@ -50,7 +50,7 @@ class Keys:
 
 
 @dataclass(frozen=True)
-class Scope:
+class FormulaScope:
     """What the names in a formula stand for."""
 
     settings: Mapping[str, Any]  # the language model's table of the config
@@ -72,7 +72,7 @@ class Scope:
         except _Unknown:
             return None
 
-    def with_settings(self, changes: Mapping[str, Any]) -> "Scope":
+    def with_settings(self, changes: Mapping[str, Any]) -> "FormulaScope":
         spellings = {name: changes[key] for key in changes for name in (key, *self.keys.aliases.get(key, ()))}
         return replace(self, settings={**self.settings, **spellings})
 

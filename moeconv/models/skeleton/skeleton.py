@@ -22,7 +22,7 @@ EVERY_FAMILY = "every_family"  # the table of amendments that the others are lai
 
 
 @dataclass(frozen=True)
-class Part:
+class TensorGroup:
     """Tensors that a layer, or the model around its layers, has all of or none of."""
 
     tensors: dict[str, str]  # the formula of each one's shape
@@ -42,8 +42,8 @@ class Skeleton:
     It may also add `spellings`, and `aliases` of the config's keys.
     """
 
-    outer: tuple[Part, ...]
-    layer: tuple[Part, ...]
+    outer: tuple[TensorGroup, ...]
+    layer: tuple[TensorGroup, ...]
     layers_in_memory: str  # transformers also loads the layers under this name
     keys: Keys = field(default_factory=Keys)
     spellings: dict[str, str] = field(default_factory=dict)  # from another name of a tensor to its name here

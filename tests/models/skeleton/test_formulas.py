@@ -2,7 +2,7 @@
 
 import pytest
 
-from moeconv.models.skeleton.formulas import Keys, Scope, keys_in
+from moeconv.models.skeleton.formulas import FormulaScope, Keys, keys_in
 
 KEYS = Keys(aliases={"experts": ("moe.count",)}, optional=("head_dim",), choices={"kinds": ("full", "linear")})
 ROWS = "heads * head_dim if head_dim else hidden"
@@ -28,7 +28,7 @@ BY_KIND = "2 * hidden if kinds[layer] == 'full' else hidden"
     ],
 )
 def test_sizes(formula, settings, expected):
-    assert Scope(settings, KEYS, layer=1).shape(formula) == (expected,)
+    assert FormulaScope(settings, KEYS, layer=1).shape(formula) == (expected,)
 
 
 @pytest.mark.parametrize(
@@ -43,7 +43,7 @@ def test_sizes(formula, settings, expected):
     ],
 )
 def test_conditions(condition, expected):
-    assert Scope({"on": True, "off": False}, KEYS, 0, {"router"}).holds(condition) is expected
+    assert FormulaScope({"on": True, "off": False}, KEYS, 0, {"router"}).holds(condition) is expected
 
 
 def test_the_keys_of_a_formula():

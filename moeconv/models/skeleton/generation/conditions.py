@@ -6,7 +6,7 @@ from functools import cached_property
 from itertools import combinations
 from typing import Any
 
-from moeconv.models.skeleton.formulas import Scope
+from moeconv.models.skeleton.formulas import FormulaScope
 from moeconv.models.skeleton.generation.probe import Tensors
 from moeconv.models.skeleton.generation.sampling import flat_settings
 
@@ -21,7 +21,7 @@ class Observation:
     """One layer of one sample, or what lies around its layers."""
 
     sample: int
-    scope: Scope
+    scope: FormulaScope
     tensors: Tensors
     formulas: dict[float, list[str]]
 

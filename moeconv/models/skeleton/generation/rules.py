@@ -3,24 +3,24 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from moeconv.models.skeleton.formulas import Keys, Scope, keys_in
+from moeconv.models.skeleton.formulas import FormulaScope, Keys, keys_in
 from moeconv.models.skeleton.generation.conditions import FEWEST_SAMPLES, Cases, Evidence, Observation, Term
 from moeconv.models.skeleton.generation.probe import Sample
 from moeconv.models.skeleton.generation.sampling import flat_settings
-from moeconv.models.skeleton.skeleton import ANY_SHAPE, Part
+from moeconv.models.skeleton.skeleton import ANY_SHAPE, TensorGroup
 
 _MOST_FORMULAS = 5  # for one dimension
 _UNKNOWN = "unknown"
 
 
-def derive(samples: list[Sample], keys: Keys) -> tuple[tuple[Part, ...], tuple[Part, ...], Keys]:
+def derive(samples: list[Sample], keys: Keys) -> tuple[tuple[TensorGroup, ...], tuple[TensorGroup, ...], Keys]:
     """Returns the parts around the layers, the parts of a layer, and what `keys` says of the keys that they use."""
     keys = replace(keys, choices=_texts_that_built(samples, keys))
     outer, layers = [], []
     for number, sample in enumerate(samples):
-        outer.append(Observation(number, Scope(sample.settings, keys), sample.outer, sample.formulas))
+        outer.append(Observation(number, FormulaScope(sample.settings, keys), sample.outer, sample.formulas))
         for index, tensors in enumerate(sample.layers):
-            layers.append(Observation(number, Scope(sample.settings, keys, index), tensors, sample.formulas))
+            layers.append(Observation(number, FormulaScope(sample.settings, keys, index), tensors, sample.formulas))
     outer_parts, layer_parts = _Rules(Evidence(outer)).parts(), _Rules(Evidence(layers)).parts()
 
     texts = [text for part in outer_parts + layer_parts for text in (part.when, part.beside, *part.tensors.values())]
@@ -46,7 +46,7 @@ class _Rules:
         self._sizes: dict[str, list[int | None]] = {}  # what each formula gives in each observation
         self._dimensions: dict[tuple[int | None, ...], str] = {}
 
-    def parts(self) -> tuple[Part, ...]:
+    def parts(self) -> tuple[TensorGroup, ...]:
         evidence = self._evidence
         groups: dict[Cases, list[str]] = {}
         for name in sorted({name for observation in evidence.observations for name in observation.tensors}):
@@ -65,7 +65,7 @@ class _Rules:
             beside = evidence.condition(present, absent, others)
             beside = beside or evidence.condition(present, absent, others + evidence.config_terms)
             tensors = {name: self._shape(name) for name in names}
-            parts.append(Part(tensors, when, beside if beside and "has(" in beside else None))
+            parts.append(TensorGroup(tensors, when, beside if beside and "has(" in beside else None))
         return tuple(sorted(parts, key=lambda part: part.when != "True"))
 
     def _shape(self, name: str) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from moeconv.models.skeleton.formulas import tidy
-from moeconv.models.skeleton.skeleton import Part, Skeleton
+from moeconv.models.skeleton.skeleton import Skeleton, TensorGroup
 
 _HEADING = "# Generated from transformers. Changes belong in ../amendments.toml."
 
@@ -30,7 +30,7 @@ def as_toml(skeleton: Skeleton) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _part(table: str, part: Part) -> Iterator[str]:
+def _part(table: str, part: TensorGroup) -> Iterator[str]:
     yield f"\n[[{table}]]"
     for key, condition in (("when", part.when), ("beside", part.beside)):
         if condition:
