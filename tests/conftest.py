@@ -14,7 +14,7 @@ from tests.support.hub import WRITER, Hub
 from tests.support.published import FORMS, UNREAD_FORMS
 from tests.support.simulated_kernels import simulated_modules
 from tests.support.text import babble, with_tokenizer
-from tests.support.zoo import FAMILIES, FIRST_TIER, build_zoo_model, save_zoo_model
+from tests.support.zoo import FAMILIES, FIRST_TIER, zoo_in
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 if not torch.cuda.is_available():
@@ -54,9 +54,7 @@ def zoo(request, tmp_path_factory):
 
         if model_type not in transformers.CONFIG_MAPPING:
             pytest.skip(f"transformers {transformers.__version__} has no {model_type}")
-        if not (root / model_type / "config.json").exists():
-            save_zoo_model(build_zoo_model(model_type), model_type, root / model_type)
-        return root / model_type
+        return zoo_in(root)(model_type)
 
     return make
 

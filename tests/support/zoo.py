@@ -219,6 +219,17 @@ def save_zoo_model(model, name, folder):
         save_file(tensors, file, {"format": "pt"})
 
 
+def zoo_in(root):
+    """Returns a function from a model_type to its checkpoint under `root`, which is made if it is not there."""
+
+    def checkpoint(model_type):
+        if not (root / model_type / "config.json").exists():
+            save_zoo_model(build_zoo_model(model_type), model_type, root / model_type)
+        return root / model_type
+
+    return checkpoint
+
+
 if __name__ == "__main__":
     if len(sys.argv) < 2:
         sys.exit(__doc__)

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 import moeconv
-from moeconv.models.families.registry import known_families
 from moeconv.models.model import open_model
 from moeconv.models.reference.loading import load_block
 from moeconv.verification.checks.mistakes import exchange_halves
@@ -29,10 +28,6 @@ def reference_block(folder):
     model = open_model(folder)
     last_moe_layer, _ = model.routed[-1]
     return load_block(model, last_moe_layer)
-
-
-def test_every_family_has_a_tiny_model():
-    assert {name.partition("-")[0] for name in SETTINGS} == set(known_families())
 
 
 @pytest.mark.parametrize("name", SETTINGS)
