@@ -7,7 +7,7 @@ from pathlib import Path
 
 from moeconv.models.families.registry import known_families
 from tests.census import page
-from tests.census.commands import run_commands
+from tests.census.commands import NOT_RUN, run_commands
 from tests.support.zoo import zoo_in
 
 
@@ -19,7 +19,7 @@ def main():
     options = parser.parse_args()
 
     found_wrong = False
-    for family in options.families or known_families():
+    for family in options.families or [name for name in known_families() if name not in NOT_RUN]:
         with tempfile.TemporaryDirectory() as scratch:
             result = run_commands(family, zoo_in(options.zoo), Path(scratch))
         print(f"{family:24}{page.commands_cell(result)}", flush=True)

@@ -13,9 +13,10 @@ ONLY_IN_ENGINES = {
     "kimi_k3": "kimi-k3",
     "mimo_v2": "mimo-v2.5-fp8",
     "mistral_large3": "mistral-large-3",
-    "mistral_large4_native": "mistral-large-4",
     "step5": "step-5",
 }
+# No tiny checkpoint has this family's params.json. Its tensors are those of mistral_large4.
+NOT_RUN = ("mistral_large4_native",)
 
 
 @dataclass

@@ -63,7 +63,8 @@ def render(commands_cells):
     for name, family in known_families().items():
         names = ", ".join(f"`{each}`" for each in (name, *family.aliases) if not each.endswith("_text"))
         engines = [engine_cell(family, engine) for engine in DEFAULT_TARGETS]
-        rows.append([names, family.activation.kind, commands_cells.get(name, "not run"), *engines])
+        kinds = dict.fromkeys(rule.kind for rule in (family.activation, *family.named_activations.values()))
+        rows.append([names, " or ".join(kinds), commands_cells.get(name, "not run"), *engines])
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
 
