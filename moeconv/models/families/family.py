@@ -84,6 +84,7 @@ class Family:
 
     layers: str = "layers"  # the last name of the module that holds the layers
     towers: tuple[str, ...] = ("visual", "vision_*", "audio_*")  # globs of the modules that are no language model
+    towers_need_processor: bool = True  # False if the engines prepare images with code of their own
     mtp_modules: tuple[str, ...] = ("mtp", "mtp_*")  # globs of the modules that hold multi-token prediction layers
     mtp_body: str | None = None  # the child of an MTP layer that is laid out like any other layer, if it is not itself
 

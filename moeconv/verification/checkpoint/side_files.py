@@ -29,7 +29,8 @@ def check_side_files(model: Model, findings: Findings) -> None:
     tokenizer = TokenizerFiles(model)
     if not tokenizer.has_vocabulary:
         findings.add("tokenizer-missing", TOKENIZER, "The folder has no tokenizer.")
-    if config.get("vision_config") and not any(name in files.sizes for name in _PROCESSORS):
+    needs_processor = config.get("vision_config") and model.family.towers_need_processor
+    if needs_processor and not any(name in files.sizes for name in _PROCESSORS):
         findings.add("processor-missing", _PROCESSORS[0], "The config has a vision_config.")
     findings.add("code-missing", sorted(_code_files(config) - files.sizes.keys()), "The config's auto_map names it.")
     _check_readable(files, tokenizer, findings)
@@ -59,7 +60,7 @@ def _code_files(config: dict[str, Any]) -> set[str]:
 
 
 def _check_readable(files: Files, tokenizer: TokenizerFiles, findings: Findings) -> None:
-    for name, size in files.sizes.items():
+    for name, size in tokenizer.sizes.items():
         if "/" in name or not any(kind.fullmatch(name) for kind in _LOADED_KINDS):
             continue
         if name.endswith(".json"):

@@ -7,6 +7,7 @@ from typing import Any
 from moeconv.errors import Malformed
 from moeconv.models.model import Model
 from moeconv.storage.limits import MAX_SEARCHED_BYTES
+from moeconv.storage.links import untrusted_links
 
 TOKENIZER = "tokenizer.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
@@ -21,6 +22,9 @@ class TokenizerFiles:
     def __init__(self, model: Model) -> None:
         self._model = model
         self._files = model.checkpoint.files
+        # Nothing is read through a link that leads out of the folder.
+        unread = untrusted_links(model.checkpoint)
+        self.sizes = {name: size for name, size in self._files.sizes.items() if name not in unread}
         self._parsed: dict[str, dict[str, Any]] = {}
         self.errors: dict[str, Malformed] = {}
 
@@ -32,7 +36,7 @@ class TokenizerFiles:
         if name not in self._parsed:
             self._parsed[name] = {}
             try:
-                if name in self._files.sizes:
+                if name in self.sizes:
                     self._parsed[name] = self._files.read_json(name)
             except Malformed as error:
                 self.errors[name] = error
@@ -70,7 +74,7 @@ class TokenizerFiles:
     @property
     def declared_stop_ids(self) -> set[int]:
         """Those that end an answer beside the tokenizer's own. `config.json` counts only without the other file."""
-        if GENERATION_CONFIG in self._files.sizes:
+        if GENERATION_CONFIG in self.sizes:
             declared = self.json(GENERATION_CONFIG).get("eos_token_id")
         else:
             declared = self._model.config.get("eos_token_id")
@@ -80,8 +84,8 @@ class TokenizerFiles:
     def chat_template(self) -> str | None:
         """The default template, from any of the places where releases keep it."""
         template = None
-        if CHAT_TEMPLATE in self._files.sizes:
-            data = self._files.read(CHAT_TEMPLATE, 0, min(self._files.sizes[CHAT_TEMPLATE], MAX_SEARCHED_BYTES))
+        if CHAT_TEMPLATE in self.sizes:
+            data = self._files.read(CHAT_TEMPLATE, 0, min(self.sizes[CHAT_TEMPLATE], MAX_SEARCHED_BYTES))
             template = data.decode("utf-8-sig", "replace")
         for name in (TOKENIZER_CONFIG, "chat_template.json"):
             if template is None:
