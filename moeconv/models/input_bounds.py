@@ -101,7 +101,7 @@ def estimated_scale(amax: float, fmt: Format) -> float:
     if math.isnan(amax) or amax > torch.finfo(torch.float32).max:
         raise MoeconvError(
             "A layer's activations may overflow float32, so no input scale fits them. Its norm or its weights are far "
-            "too large: download or export the source again, or choose a format that needs no input scales."
+            "too large: export the source again, or choose a format that needs no input scales."
         )
     fraction, exponent = math.frexp(max(amax, _SMALLEST_AMAX) / fmt.coding.largest)
     scale = math.ldexp(math.ceil(fraction * 16) / 16, exponent)

@@ -28,7 +28,7 @@ def load_router(model: Model, layer: Layer, device: torch.device = CPU) -> Route
 
     return Router(
         rule=rule,
-        weight=model.require(f"{router}.weight", "Download the model again.", device),
+        weight=model.require(f"{router}.weight", "The checkpoint was saved without its router.", device),
         top_k=config.top_k,
         bias=model.read(f"{router}.bias", device),
         choice_bias=model.read(family.in_block(layer.name, rule.choice_bias), device) if rule.choice_bias else None,

@@ -16,13 +16,15 @@ def as_transformers_reads(config: dict[str, Any]) -> dict[str, Any] | None:
     try:
         import transformers
 
-        from moeconv.models.families.introspection.building import _trusted
+        from moeconv.models.families.introspection.building import trusted_config
     except ImportError:
         return None
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
     try:
-        read: dict[str, Any] = transformers.CONFIG_MAPPING[config["model_type"]].from_dict(_trusted(config)).to_dict()
+        read: dict[str, Any] = (
+            transformers.CONFIG_MAPPING[config["model_type"]].from_dict(trusted_config(config)).to_dict()
+        )
     except Exception:  # Each class refuses a config in its own way.
         return None
     finally:

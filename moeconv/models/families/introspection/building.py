@@ -71,7 +71,7 @@ def build_any(raw_config: dict[str, Any], attention: str | None = None) -> Built
     """Builds a model in float32 on the meta device. By default transformers chooses how it computes attention."""
     model_type = str(raw_config.get("model_type"))
     kind = model_class(model_type)
-    config = transformers.CONFIG_MAPPING[model_type].from_dict(_trusted(raw_config))
+    config = transformers.CONFIG_MAPPING[model_type].from_dict(trusted_config(raw_config))
     with torch.device("meta"):
         root = kind._from_config(
             config, dtype=torch.float32, attn_implementation=attention, experts_implementation="eager"
@@ -105,16 +105,16 @@ def give_stand_in_values(model: nn.Module, generator: torch.Generator, device: t
             setattr(module, name, values(buffer))
 
 
-def _trusted(value: Any) -> Any:
+def trusted_config(value: Any) -> Any:
     """Returns a copy of a config, or of a part of one, that names nothing to fetch."""
     if isinstance(value, list):
-        return [_trusted(item) for item in value]
+        return [trusted_config(item) for item in value]
     if not isinstance(value, dict):
         return value
     if value == {"__float__": "Infinity"}:  # as transformers saves an infinity
         return math.inf
     return {
-        key: _trusted(item)
+        key: trusted_config(item)
         for key, item in value.items()
         if "implementation" not in key and not key.endswith(_UNTRUSTED)
     }

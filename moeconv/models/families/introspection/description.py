@@ -13,7 +13,7 @@ from moeconv.models.families.activation_rule import ActivationRule
 from moeconv.models.families.family import STANDARD, Role
 from moeconv.models.families.introspection import NotUnderstood
 from moeconv.models.families.introspection.building import build, experts_in
-from moeconv.models.families.introspection.disk_names import DiskNames, Source
+from moeconv.models.families.introspection.disk_names import DiskNames, DiskTensor
 from moeconv.models.families.introspection.functions import Children, single_mlps
 from moeconv.models.families.introspection.settings import activation_rules, config_keys, role_of
 from moeconv.models.families.introspection.tracing import Call, LayerTrace, trace
@@ -84,13 +84,13 @@ class _Description:
         table["config_keys"] = config_keys(self._raw_config, self._model, top_k)
         return table
 
-    def _parts(self, parameter: str, index: int | None = None) -> list[Source]:
+    def _parts(self, parameter: str, index: int | None = None) -> list[DiskTensor]:
         """Returns the tensors behind a layer's parameter, with their names cut to what follows the layer."""
         layer = f"{self._model.layers_name}.{self._index if index is None else index}"
         parts = []
         for source in self._disk.parts(f"{layer}.{parameter}"):
             if match := _IN_LAYER.fullmatch(source.name):
-                parts.append(Source(match["rest"], source.position, source.operations))
+                parts.append(DiskTensor(match["rest"], source.position, source.operations))
         return parts
 
     def _module_on_disk(self, module: str, index: int | None = None) -> str | None:
@@ -173,7 +173,7 @@ class _Description:
         table["beside_experts"] = sorted(name for name in names if ".experts." in f".{name}" and name not in stacks)
         return table
 
-    def _per_expert(self, first: list[Source], down: list[Source]) -> Table:
+    def _per_expert(self, first: list[DiskTensor], down: list[DiskTensor]) -> Table:
         matches = [match for part in first + down if (match := _PER_EXPERT.fullmatch(part.name))]
         projections = list(dict.fromkeys(match["projection"] for match in matches))
         roles = ["gate", "up", "down"] if self._experts.has_gate else ["up", "down"]
@@ -182,7 +182,7 @@ class _Description:
             raise NotUnderstood("its experts are not stored as one plain matrix for each projection")
         return {"block": matches[0]["block"] or "", **dict(zip(roles, projections, strict=True))}
 
-    def _stacks(self, first: list[Source], down: list[Source], operations: set[str]) -> Table:
+    def _stacks(self, first: list[DiskTensor], down: list[DiskTensor], operations: set[str]) -> Table:
         experts = self._experts
         block = down[0].name.partition(".")[0]
         if block == "experts":

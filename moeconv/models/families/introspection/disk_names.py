@@ -17,7 +17,7 @@ from moeconv.models.families.introspection.building import BuiltModel
 
 
 @dataclass(frozen=True)
-class Source:
+class DiskTensor:
     """A tensor on disk that becomes a parameter, or a part of one."""
 
     name: str
@@ -35,7 +35,7 @@ class DiskNames:
 
         self._root = model.root
         # Both are by the parameter's name. Where a converter makes several parameters, only the first is here.
-        self.sources: dict[str, list[Source]] = defaultdict(list)
+        self.sources: dict[str, list[DiskTensor]] = defaultdict(list)
         self._converters: dict[str, WeightConverter] = {}
         for name in sorted(names, key=dot_natural_key):  # some renamings depend on this order, as does joining
             parameter, pattern = rename_source_key(name, renamings, converters, model.root.base_model_prefix, state)
@@ -44,13 +44,13 @@ class DiskNames:
             if parameter not in state:
                 continue
             if pattern is None:
-                self.sources[parameter].append(Source(name))
+                self.sources[parameter].append(DiskTensor(name))
                 continue
             converter = self._converters[parameter] = by_pattern[pattern]
             operations = tuple(type(operation).__name__ for operation in converter.operations)
-            self.sources[parameter].append(Source(name, converter.source_patterns.index(pattern), operations))
+            self.sources[parameter].append(DiskTensor(name, converter.source_patterns.index(pattern), operations))
 
-    def parts(self, parameter: str) -> list[Source]:
+    def parts(self, parameter: str) -> list[DiskTensor]:
         return sorted(self.sources.get(parameter, []), key=lambda source: source.position)
 
     def name(self, parameter: str) -> str | None:
