@@ -14,7 +14,7 @@ from transformers.initialization import no_init_weights
 
 from moeconv.models.families.config import config_levels
 from moeconv.models.families.discovery import layer_pattern
-from moeconv.models.families.introspection.building import BuiltModel, _trusted, experts_in, model_class
+from moeconv.models.families.introspection.building import BuiltModel, experts_in, model_class, trusted_config
 from moeconv.models.families.introspection.disk_names import DiskNames
 from moeconv.models.model import Model
 from moeconv.models.skeleton.generation.arithmetic import Ledger
@@ -46,7 +46,7 @@ class Probe:
 
     def __init__(self, seed: Model) -> None:
         self._seed = seed
-        self._raw_config = _trusted(seed.checkpoint.config)
+        self._raw_config = trusted_config(seed.checkpoint.config)
         self.settings: Settings = config_levels(self._raw_config)[0]
         self.layer_count = len(seed.layers)
         self.root = self._build(self.settings)
