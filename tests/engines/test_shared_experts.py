@@ -29,7 +29,7 @@ def is_faulted(folder):
 
 
 def assert_takes_the_safe_side(source, tmp_path):
-    safe, unsafe = plan(source, "fp8-block"), plan(source, "fp8-block", shared_experts="bf16")
+    safe, unsafe = plan(source, "mxfp8"), plan(source, "mxfp8", shared_experts="bf16")
     assert quantizes_shared_experts(safe) and safe.serve_flags["sglang"] == []
     assert unsafe.serve_flags["sglang"] == [FLAG]
     assert not is_faulted(write_hollow(safe, tmp_path / "safe"))
