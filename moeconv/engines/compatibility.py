@@ -46,12 +46,14 @@ class Compatibility:
         has_several_formats = len({scheme.format_name for scheme in schemes}) > 1
         # A read-only scheme is some engine's own way to mix formats.
         mixed = has_several_formats and not any(scheme.read_only for scheme in schemes)
-        if engine.serves and engine.family_rule(self._model.family).only_stacked and self._has_quantized_stacks():
+        if engine.serves and engine.family_rule(self._model.family).only_stacked and self._has_unknown_stacks():
             return Verdict.UNKNOWN  # this may be the maker's own form, for which there is no rule
         return engine.judge(self._model.family, schemes, mixed)
 
-    def _has_quantized_stacks(self) -> bool:
-        return any(mlp.stacked and self._model.stored(mlp).scheme for _, mlp in self._model.routed)
+    def _has_unknown_stacks(self) -> bool:
+        """Whether experts are quantized in stacks, in another scheme than the family's own."""
+        schemes = [self._model.stored(mlp).scheme for _, mlp in self._model.routed if mlp.stacked]
+        return any(scheme and not scheme.own_stack for scheme in schemes)
 
     def on_gpu(self, engine: Engine, arch: int | None = None) -> Answer:
         """The reason is the rest of a sentence that begins with the engine's title. No `arch` means any GPU."""
@@ -98,7 +100,8 @@ class Compatibility:
         return answer
 
     def _share_multiple(self, engine: Engine, arch: int | None, kind: _MlpKind) -> int | None:
-        if kind.scheme is None or kind.scheme.stacked:  # the engines pad stacked experts before they split them
+        # The engines pad GPT-OSS's stacked experts before they split them.
+        if kind.scheme is None or (kind.scheme.stacked and not kind.scheme.own_stack):
             return 1
         rule = engine.scheme_rule(kind.scheme)
         multiple = rule.share_multiple

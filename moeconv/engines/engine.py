@@ -56,6 +56,8 @@ class Engine:
         for scheme in schemes:
             rule = self.scheme_rule(scheme)
             wrong_form = scheme.stacked != family.stays_stacked or (family_rule.only_stacked and not scheme.stacked)
+            if scheme.own_stack:
+                wrong_form = not scheme.suits(family.name)
             if not rule.suits(family.name) or wrong_form or (mixed and not rule.mixes):
                 return Verdict.REFUSES
             verdicts.append(Verdict.of(rule.loads))

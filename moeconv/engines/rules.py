@@ -53,6 +53,7 @@ class SchemeRule:
     share_multiple: int | None = None
     blackwell_share_multiple: int | None = None  # replaces it for gated routed experts, from sm100 on
     also_takes: tuple[str, ...] = ()  # other suffixes under which the engine finds the block scales
+    needs_keys: tuple[str, ...] = ()  # of the quantization config, whatever their values
     builds_mtp_unquantized: bool = False  # whatever the config says of those layers
     skip_stops_fusion: bool = False  # a shared expert in the skip list is then not loaded into a routed slot
 

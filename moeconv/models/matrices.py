@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from moeconv.models.dialects.registry import DIALECTS
-from moeconv.models.dialects.scheme import SCALARS
+from moeconv.models.dialects.scheme import ORIGINAL_SHAPE, SCALARS
 from moeconv.models.dialects.stored import StoredWeight
 from moeconv.numerics.tensor import Matrices, QuantizedTensor, dequantize
 from moeconv.storage.header import FLOAT_DTYPES, TensorInfo, rows_of
@@ -95,13 +95,21 @@ def load_interleaved(
 def load_scalars(
     folder: Path, weights: Sequence[StoredWeight], part: str, device: torch.device, experts: range | None = None
 ) -> Tensor | None:
-    """A global or input scale for each matrix, as a float32 multiplier. None unless every weight has this part."""
+    """A global or input scale for each matrix, as a float32 multiplier. None unless every weight has this part.
+
+    A stack that has a global scale for gate and another for up gives `[experts, 2]`, which `stacking.split` divides.
+    """
     first = weights[0]
     if first.scheme is None or any(part not in weight.parts for weight in weights):
         return None
     values = read_stack(folder, [weight.parts[part] for weight in weights], device).flatten().float()
+    if stack := first.scheme.own_stack:
+        if part == "input_scale" and stack.input_amax:
+            values = values / first.scheme.format.coding.largest
+        elif stack.has_scalars_by_half(first.name):
+            values = values.view(-1, 2).amax(1) if part == "input_scale" else values.view(-1, 2)
     if experts:  # a stacked weight has one scalar for each expert, or one for all
-        values = values.expand(first.shape[0])[experts.start : experts.stop].contiguous()
+        values = values.expand(first.shape[0], *values.shape[1:])[experts.start : experts.stop].contiguous()
     return values.reciprocal() if first.scheme.reciprocal else values
 
 
@@ -112,6 +120,10 @@ def matrix_pieces(
     first = weights[0]
     for part, tensor in first.parts.items():
         if part == "input_scale":
+            continue
+        if part == ORIGINAL_SHAPE:
+            if not experts or experts.start == 0:
+                yield _shape_piece(first.shape, placed[tensor.name])
             continue
         values = dequantize(matrices, TORCH_DTYPES[tensor.dtype]) if part == "values" else getattr(matrices, part)
         yield _piece(weights, part, values, placed, experts)
@@ -130,6 +142,11 @@ def stored_part(weight: StoredWeight, part: str, values: Tensor) -> Tensor:
     if weight.scheme:
         if part in SCALARS and weight.scheme.reciprocal:
             values = values.reciprocal()
+        if part in SCALARS and (stack := weight.scheme.own_stack):
+            if part == "input_scale" and stack.input_amax:
+                values = values.amax(0, keepdim=True) * weight.scheme.format.coding.largest
+            elif stack.has_scalars_by_half(weight.name):
+                values = values.repeat_interleave(2)
         values = DIALECTS[weight.scheme.dialect].store_part(weight, part, values)
         if _holds_exponents_as_floats(weight, part):
             values = values.view(torch.float8_e8m0fnu)
@@ -144,6 +161,12 @@ def _holds_exponents_as_floats(weight: StoredWeight, part: str) -> bool:
 def _piece(weights: Sequence[StoredWeight], part: str, values: Tensor, placed: Placed, experts: range | None) -> Piece:
     tensors = [placed[weight.parts[part].name] for weight in weights]
     return _places(tensors, weights[0], experts), stored_part(weights[0], part, values)
+
+
+def _shape_piece(shape: tuple[int, ...], place: TensorInfo) -> Piece:
+    """It is written as bytes, because integers are no dtype of a weight."""
+    sizes = torch.tensor(shape, dtype=torch.int32 if place.dtype == "I32" else torch.int64)
+    return [place._replace(dtype="U8", shape=(place.nbytes,))], sizes.view(torch.uint8)
 
 
 def _places(tensors: list[TensorInfo], weight: StoredWeight, experts: range | None) -> list[TensorInfo]:

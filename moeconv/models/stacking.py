@@ -21,6 +21,9 @@ def split(stacking: Stacking, gate_up: Matrices) -> dict[str, Matrices]:
         gate = gate_up.rows(rows["gate"])
         up = gate_up.rows(rows["up"])
         if gate is not None and up is not None:
+            if gate_up.global_scale is not None and gate_up.global_scale.ndim == 2:
+                gate = gate.with_parts({"global_scale": gate_up.global_scale[:, 0].contiguous()})
+                up = up.with_parts({"global_scale": gate_up.global_scale[:, 1].contiguous()})
             return {"gate": gate, "up": up}
     values = dequantize(gate_up)
     return {"gate": values[:, rows["gate"]], "up": values[:, rows["up"]]}

@@ -380,6 +380,8 @@ def inkling_nvfp4(release):
             f"{name}.original_shape": torch.tensor(encoded.values.shape),
         }
     settings = {"quant_algo": "NVFP4", "group_size": 16, "exclude_modules": unquantized_linears(release)}
+    quantizer = {"num_bits": [2, 1], "block_sizes": {"-1": 16, "type": "dynamic", "scale_bits": [4, 3]}}
+    settings["modelopt_quant_config"] = {"quant_cfg": {"*weight_quantizer": quantizer}, "algorithm": "max"}
     release.files["hf_quant_config.json"] = {"quantization": settings}
     return release
 
@@ -404,7 +406,6 @@ UNREAD_FORMS = {
     "glm-5-modelopt-channel": _glm5(glm5_modelopt_channel),
     "glm-5-quark": _glm5(glm5_quark),
     "glm-5-w4afp8": _glm5(glm5_w4afp8),
-    "inkling-nvfp4": Form("inkling_mm_model", partial(releases.from_zoo, model_type="inkling_mm_model"), inkling_nvfp4),
     "kimi-k2.5-int4": Form("kimi_k25", partial(releases.from_zoo, model_type="kimi_k25"), kimi_k25_int4),
     "qwen3.5-awq": _qwen3_5(partial(_qwen_int4, method="awq")),
     "qwen3.5-gptq": _qwen3_5(partial(_qwen_int4, method="gptq")),

@@ -72,7 +72,7 @@ def plan_conversion(model: Model, dialect: str | None, engine: str | None, max_s
     for layer, mlp in model.routed:
         if fmt := model.weights[mlp.all_weights()[0]].format:
             modules[choice.schemes[fmt]].append(mlp.module)
-            if mlp.stacked:
+            if mlp.stacked or choice.schemes[fmt].own_stack:
                 works += _moving_experts(model, layer, mlp, choice.schemes[fmt])
     for weight, fmt in quantized:
         is_routed = weight.name in routed_weights
@@ -140,6 +140,11 @@ def _plan_in_place(model: Model, way: InPlace, engine: str | None, max_shard_siz
 
 def _moving_experts(model: Model, layer: Layer, mlp: MlpSpec, scheme: StorageScheme) -> list[Work]:
     source, target = model.stored(mlp), quantized_mlp(model, mlp, scheme)
+    if scheme.own_stack and not (source.scheme is scheme and source.has_input_scales):
+        raise MoeconvError(
+            f"The engines load {mlp.module} only in stacks with input scales. "
+            f"Use `moeconv quantize --format {scheme.format_name}`, which keeps the codes where it can."
+        )
     if not mlp.stacked:
         return [
             LinearsWork((weight,), (_moved_weight(weight, scheme, is_routed=True),)) for weight in source.own_weights()
@@ -163,7 +168,9 @@ def require_splittable(stored: StoredMlp) -> None:
     rows_apart = 1 if mlp.stacking.interleaved else mlp.intermediate
     halves_share_a_block = mlp.joins_gate_and_up and rows_apart % block_height != 0
     cannot_transpose = mlp.transposed and block_height != block_width
-    if halves_share_a_block or cannot_transpose or "input_scale" in weight.parts:
+    # A family's own stacks are split only by `pack`, which keeps their scalars.
+    loses_input_scales = "input_scale" in weight.parts and not (weight.scheme and weight.scheme.own_stack)
+    if halves_share_a_block or cannot_transpose or loses_input_scales:
         raise MoeconvError(
             f"{weight.name} is stacked in a way that cannot be split as it is. Use `moeconv quantize` instead."
         )

@@ -7,7 +7,7 @@ from moeconv.engines.registry import DEFAULT_TARGETS, ENGINES, SERVING_ENGINES
 from moeconv.engines.rules import Verdict
 from moeconv.errors import MoeconvError
 from moeconv.models.dialects.registry import DIALECTS
-from moeconv.models.dialects.scheme import StorageScheme, schemes_of
+from moeconv.models.dialects.scheme import StorageScheme, own_stack_schemes, schemes_of
 from moeconv.models.families.family import Family
 from moeconv.numerics.formats import Format, target_formats
 
@@ -102,15 +102,16 @@ def _writable_schemes(fmt: Format, family: Family, scope: Scope) -> list[Storage
     return [
         scheme
         for scheme in schemes_of(fmt)
-        if not scheme.read_only
-        and scheme.stacked == family.stays_stacked
+        if scheme.is_written_for(family)
         and (scheme.reads_skip_list or scope == Scope())
         and (scheme.linears or not scope.linears)
     ]
 
 
 def _remedy(family: Family) -> str:
+    usable = " or ".join(usable_formats(family, None))
+    if own_stack_schemes(family.name):
+        return f"Of what moeconv writes, it loads only as {usable}, with nothing but routed experts quantized."
     if family.stays_stacked:
-        usable = " or ".join(usable_formats(family, None))
         return f"It loads only as {usable}, with all its experts quantized and nothing else."
     return "Use fewer formats; docs/recipes.md lists the mixes that load."

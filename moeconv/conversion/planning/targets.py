@@ -12,7 +12,7 @@ from moeconv.models.stored_mlp import StoredMlp, stacks_any_scheme
 def quantized_mlp(model: Model, mlp: MlpSpec, scheme: StorageScheme) -> StoredMlp:
     """One matrix for each expert and projection, unless the scheme or the family keeps the experts stacked."""
     stacking = model.family.stacked
-    if mlp.role == "routed" and stacking and stacks_any_scheme(stacking):
+    if mlp.role == "routed" and stacking and (scheme.own_stack or stacks_any_scheme(stacking)):
         layer = next(layer for layer in model.layers if any(other is mlp for other in layer.mlps))
         return _planned_mlp(model, mlp.stacked_as(model.family, layer.name, stacking, transposed=False), scheme)
     form = replace(mlp, stacked=mlp.stacked if scheme.stacked else None, transposed=False)

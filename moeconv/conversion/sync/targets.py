@@ -105,7 +105,7 @@ def why_powers_of_two(model: Model, targets: Targets) -> str | None:
 def require_sendable(targets: Targets) -> None:
     """Raise if an update could not give some weight in the form that the engine holds."""
     for weight in targets.unpacked_weights():
-        if weight.is_table or weight.chunks > 1:
+        if weight.is_table or weight.chunks > 1 or (weight.scheme and weight.scheme.own_stack):
             raise MoeconvError(f"{weight.name} is quantized in a form of its release's own. {_REMEDY}")
         if "F16" in stored_dtypes([weight], "block_scales") | stored_dtypes([weight], "global_scale"):
             raise MoeconvError(f"The scales of {weight.name} are FP16, which new scales may not fit. {_REMEDY}")

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from moeconv.models.dialects import row_major
+from moeconv.models.dialects import own_stacks, row_major
 from moeconv.models.dialects.scheme import StorageScheme, schemes_in
 from moeconv.models.dialects.stored import StoredWeight
 from moeconv.storage.header import TensorInfo
@@ -84,12 +84,16 @@ class Dialect(ABC):
 
     def tensors(self, scheme: StorageScheme, module: str, shape: tuple[int, ...]) -> dict[str, TensorInfo]:
         """By part, the tensors that are written for a weight of this shape."""
+        if scheme.own_stack:
+            return own_stacks.tensors(scheme, scheme.own_stack, module, shape)
         return row_major.tensors(scheme, module, shape, self.scalar_shape)
 
     def recognize(
         self, scheme: StorageScheme, codes: TensorInfo, tensors: Mapping[str, TensorInfo]
     ) -> StoredWeight | None:
         """The weight that has these codes, or None unless all that the scheme needs is among `tensors`."""
+        if scheme.own_stack:
+            return own_stacks.recognize(scheme, scheme.own_stack, codes, tensors)
         return row_major.recognize(scheme, codes, tensors)
 
     def load_part(self, weight: StoredWeight, part: str, stored: Tensor) -> Tensor:

@@ -48,7 +48,7 @@ def group_weights(
             grouping.leftovers,
             f"{listing(grouping.leftovers)}: these tensors look quantized, but do not form a whole weight of what the "
             f"config declares ({formats}). A scale is absent or misshapen, or the config is wrong: "
-            "download the model again, or start from its unquantized release.",
+            "correct the config, or start from the unquantized model.",
         )
     return grouping.weights
 
@@ -58,7 +58,8 @@ def unread_form(
 ) -> str | None:
     """The start of a sentence, if some tensors are quantized in a way that moeconv does not know."""
     # Inkling keeps a weight's scales below its own name.
-    with_children = [name for name in tensors if f"{name}.scale" in tensors]
+    read = {name for name, weight in grouping.weights.items() if weight.scheme}
+    with_children = [name for name in tensors if f"{name}.scale" in tensors and name not in read]
     if with_children:
         return f"{listing(with_children)} is quantized in a layout of the model's own"
     if quantization is None or not grouping.leftovers:

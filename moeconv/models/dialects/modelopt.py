@@ -20,6 +20,7 @@ class ModelOpt(Dialect):
         "ignore",
         "kv_cache_quant_algo",
         "kv_cache_scheme",
+        "modelopt_quant_config",
         "producer",
         "quant_algo",
         "quant_library",
@@ -37,6 +38,8 @@ class ModelOpt(Dialect):
         if len(contents.modules) == 1:
             (scheme,) = contents.modules
             settings = scheme.config
+            if scheme.second_skip_key:
+                settings = settings | {scheme.second_skip_key: contents.skip}
         else:
             layers = {name: scheme.config for scheme, names in contents.modules.items() for name in names}
             settings = {"quant_algo": _MIXED, "quantized_layers": layers}

@@ -6,10 +6,27 @@ from functools import cache
 from typing import Any
 
 from moeconv import schema
+from moeconv.models.families.family import Family
 from moeconv.numerics.formats import Format, all_formats
 
 # The parts of a weight that hold one number for a whole matrix.
 SCALARS = ("global_scale", "input_scale")
+# A part that only repeats the shape of the unquantized weight.
+ORIGINAL_SHAPE = "original_shape"
+
+
+@dataclass(frozen=True)
+class OwnStack:
+    """How a family keeps quantized experts in the stacks of its unquantized release, with the scales beside them."""
+
+    separator: str  # between a stack's name and a part's suffix
+    # Globs of the stacks whose scalars are `[experts, 2]`: gate's, and then up's.
+    scalars_by_half: tuple[str, ...] = ()
+    # In place of input scales, it stores the largest input that they can hold, once for all experts.
+    input_amax: bool = False
+
+    def has_scalars_by_half(self, name: str) -> bool:
+        return any(fnmatchcase(name, glob) for glob in self.scalars_by_half)
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,6 +40,8 @@ class StorageScheme:
     dtypes: dict[str, str] = field(default_factory=dict)  # by part, where they are not the format's usual ones
     reciprocal: bool = False  # the scalars are stored as divisors
     stacked: bool = False  # `<name>_<suffix>` holds all experts, with codes as `[experts, rows, blocks, bytes]`
+    own_stack: OwnStack | None = None  # a stacked scheme's other layout, and the only one written for its `families`
+    second_skip_key: str | None = None  # under which the config repeats its skip list
     reads_skip_list: bool = True  # if not, the config means that all routed experts are quantized, and nothing else
     linears: bool = True  # if not, only routed experts can be stored this way
     read_only: bool = False  # it is never chosen as a dialect, though an output may keep it from its source
@@ -66,6 +85,12 @@ class StorageScheme:
     def suits(self, family: str) -> bool:
         return not self.families or family in self.families
 
+    def is_written_for(self, family: Family) -> bool:
+        """Whether it has the form, stacked or per expert, in which moeconv writes this family's experts."""
+        if own := own_stack_schemes(family.name):
+            return self in own
+        return not self.read_only and self.own_stack is None and self.stacked == family.stays_stacked
+
     def may_hold(self, module: str) -> bool:
         """Whether the scheme is meant for a module of this name."""
         if globs := self.tables or self.chunked:
@@ -83,6 +108,10 @@ def schemes_of(fmt: Format) -> tuple[StorageScheme, ...]:
 def schemes_in(dialect: str) -> list[StorageScheme]:
     """The schemes that a config in this dialect can declare."""
     return [scheme for scheme in _all_schemes() if scheme.dialect == dialect and not scheme.tables]
+
+
+def own_stack_schemes(family: str) -> list[StorageScheme]:
+    return [scheme for scheme in _all_schemes() if scheme.own_stack and scheme.suits(family)]
 
 
 def table_schemes() -> list[StorageScheme]:

@@ -47,7 +47,8 @@ def _check_input_scale(
     weight: StoredWeight, scheme: StorageScheme, engines: list[str] | None, findings: Findings
 ) -> None:
     if scheme.format.activations == "static" and "input_scale" not in weight.parts:
-        name = f"{weight.module}.{scheme.suffixes['input_scale']}"
+        separator = scheme.own_stack.separator if scheme.own_stack else "."
+        name = weight.module + separator + scheme.suffixes["input_scale"]
         detail = f"{scheme.format_name} quantizes activations with a stored scale."
         findings.add("input-scale-missing", name, detail, engines)
 
@@ -97,6 +98,10 @@ def _check_expert_method(model: Model, findings: Findings) -> None:
         for engine, keys in scheme.read_by.items():
             if unmet := unmet_settings(config, scheme, keys):
                 detail = f"For its {scheme.format_name} experts, {unmet[0]} must be {scheme.config[unmet[0]]}."
+                findings.add("config-mismatch", file_name, detail, [engine])
+        for engine in SERVING_ENGINES:
+            if absent := [key for key in ENGINES[engine].scheme_rule(scheme).needs_keys if key not in config]:
+                detail = f"For its {scheme.format_name} experts, the quantization config needs {absent[0]}."
                 findings.add("config-mismatch", file_name, detail, [engine])
 
     explained = {name for scheme in stored for name in (scheme.format_name, scheme.mtp_format)}

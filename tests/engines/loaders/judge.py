@@ -163,12 +163,12 @@ def wrongly_quantized(model, dtypes):
 
 
 def may_be_skipped(name, config):
-    """Draft (MTP) layers, a tied output head and rotary tables are not loaded by design."""
+    """Draft (MTP) layers, a tied output head, rotary tables and recorded shapes are not loaded by design."""
     text = {**config, **config.get("text_config", {})}
     layer = re.search(r"model\.layers\.(\d+)\.", name)
     drafts = text.get("num_nextn_predict_layers") or 0
     return (
-        re.search(r"(^|\.)mtp\.|rotary_emb\.", name)
+        re.search(r"(^|\.)mtp\.|rotary_emb\.|\.original_shape$", name)
         or (name.endswith("lm_head.weight") and text.get("tie_word_embeddings"))
         or (layer and drafts and 0 <= int(layer[1]) - text["num_hidden_layers"] < drafts)
     )

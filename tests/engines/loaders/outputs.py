@@ -6,6 +6,7 @@ The loaders are judged on names, shapes and configs, so the weights stay zero. T
 import json
 import os
 import shutil
+import struct
 from unittest import mock
 
 from moeconv.conversion.planning.plan import with_side_files
@@ -27,9 +28,7 @@ def recipes(family):
     return {
         scheme: recipe
         for scheme, recipe in found.items()
-        if not scheme.read_only
-        and scheme.stacked == family.stays_stacked
-        and any(rule.get("loads") for rule in scheme.engines.values())
+        if scheme.is_written_for(family) and any(rule.get("loads") for rule in scheme.engines.values())
     }
 
 
@@ -55,6 +54,11 @@ def write_hollow(plan, folder):
     for shard in plan.shards.shards:
         (folder / shard.name).write_bytes(shard.header)
         os.truncate(folder / shard.name, shard.nbytes)
+    for tensor in plan.shards.tensors.values():
+        if tensor.name.endswith(".input_amax"):  # vLLM refuses a zero here
+            with (folder / tensor.file).open("r+b") as file:
+                file.seek(tensor.offset)
+                file.write(struct.pack("<f", 1))
     stem = plan.shards.shards[0].name.partition(".")[0].partition("-")[0]
     (folder / f"{stem}.safetensors.index.json").write_text(json.dumps(plan.shards.index()))
     return folder

@@ -12,7 +12,8 @@ from moeconv.engines.rules import Verdict
 from moeconv.models.families.registry import known_families
 from moeconv.models.model import open_model
 from tests.engines.loaders.outputs import plan_in, recipes, title, write_hollow
-from tests.engines.loaders.sources import CHANGES, NAMES, Changes, write_source
+from tests.engines.loaders.sources import CHANGES, NAMES, Changes, source_release, write_source
+from tests.support.zoo import HIDDEN, WIDTH
 
 # The others fuse only with 256 experts.
 ALWAYS_FUSING = [
@@ -20,6 +21,14 @@ ALWAYS_FUSING = [
     for name, family in known_families().items()
     if (rule := ENGINES["sglang"].family_rule(family)).loads and rule.fuses_shared_expert_if == {}
 ]
+DENSE_MLPS = {
+    "inkling_mm_model": {"w13_dn.weight": (2 * WIDTH, HIDDEN), "w2_md.weight": (HIDDEN, WIDTH), "global_scale": (1,)},
+    "muse_spark": {
+        "gate_proj.weight": (WIDTH, HIDDEN),
+        "up_proj.weight": (WIDTH, HIDDEN),
+        "down_proj.weight": (HIDDEN, WIDTH),
+    },
+}
 
 
 @pytest.fixture
@@ -65,6 +74,22 @@ def test_the_rules_say_what_the_loaders_do(loaders, name, model, tmp_path):
                 folder = write_hollow(plan, tmp_path / engine.name / title(scheme))
                 expect(engine, title(scheme), folder, promise is Verdict.LOADS, plan.serve_flags[engine.name])
     assert not wrong
+
+
+@pytest.mark.parametrize("name", DENSE_MLPS)
+def test_a_familys_own_stacks_load_beside_dense_and_unquantized_layers(loaders, zoo, name, tmp_path):
+    release = source_release(zoo, name)
+    release.text_config["mlp_layer_types"][0] = "dense"
+    block = release.matching(r"\.layers\.0\.mlp\.experts\.")[0].partition(".experts.")[0]
+    release.drop(rf"^{block}\.")
+    for tensor, shape in DENSE_MLPS[name].items():
+        release.add(f"{block}.{tensor}", *shape)
+    if name == "inkling_mm_model":
+        release.text_config["dense_mlp_idx"] = 1
+    model = open_model(release.save(tmp_path / "source"))
+    plan = plan_quantization(model, Recipe(format="nvfp4", keep_first_layers=2))
+    folder = write_hollow(plan, tmp_path / "output")
+    assert [loaders[engine].verdict(folder) for engine in DEFAULT_TARGETS] == ["ok", "ok"]
 
 
 @pytest.mark.parametrize("name", ALWAYS_FUSING)
