@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 import moeconv
 from moeconv import MoeconvError
+from tests.support.lively import lively
 from tests.support.published import FORMS
 from tests.support.text import QUICK_CALIBRATION, QUICK_EVALUATION, with_text
 
@@ -30,6 +31,8 @@ def run_commands(family, zoo, scratch):
     if family in ONLY_IN_ENGINES:
         original = scratch / "published"
         FORMS[ONLY_IN_ENGINES[family]](zoo).save(original)
+    elif family == "muse_spark":  # the zoo's gains magnify any 4-bit rounding to a KL divergence above 1
+        original = lively(zoo(family), scratch / "lively")
     else:
         original = zoo(family)
     source, seen, unseen = with_text(original, scratch)

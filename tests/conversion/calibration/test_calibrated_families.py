@@ -21,6 +21,7 @@ from tests.support.weights import relative_error
 
 ROWS = {"samples": 4, "sequence_length": 32, "device": "cpu"}
 ONLY_MXFP4 = ("gpt_oss", "openai_privacy_filter")
+ONLY_NVFP4 = ("inkling_mm_model", "muse_spark")
 ALWAYS = ("deepseek_v4",)
 
 
@@ -86,6 +87,10 @@ def calls_of_experts(reference, rows):
 def test_measured_input_scales_are_those_of_the_experts_in_transformers(model_type, zoo, speaking_model, tmp_path):
     source, text = speaking_model
     options = {"format": "fp8", "calibration": text, **ROWS}
+    largest = 448
+    if model_type in ONLY_NVFP4:
+        options |= {"format": "nvfp4", "rounding": "search"}  # a fit would change the inputs
+        largest = 6 * 448
     if model_type in ONLY_MXFP4:
         with pytest.raises(MoeconvError, match="mxfp4"):
             moeconv.quantize(source, tmp_path / "out", **options)
@@ -104,7 +109,7 @@ def test_measured_input_scales_are_those_of_the_experts_in_transformers(model_ty
     for (_, mlp), (_, quantized), calls in zip(model.routed, output.routed, by_layer, strict=True):
         stored = output.stored(quantized).load(output.folder, range(1), CPU)
         peak = max(tokens.abs().max() for tokens, *_ in calls)
-        assert 0.999 < stored.input_scale * 448 / (HEADROOM * peak) < 1.126, mlp.module  # it is rounded up to 4 bits
+        assert 0.999 < stored.input_scale * largest / (HEADROOM * peak) < 1.126, mlp.module  # rounded up to 4 bits
         if len(calls[0]) == 1:  # Llama 4's and JetMoE's experts are given no routing
             continue
         experts = model.stored(mlp).load(model.folder, range(mlp.count), CPU).map(dequantize)
@@ -112,7 +117,7 @@ def test_measured_input_scales_are_those_of_the_experts_in_transformers(model_ty
         for tokens, ids, weights in calls:
             every_expert = down_inputs(experts, tokens.flatten(0, -2).expand(mlp.count, -1, -1)).abs().amax(2)
             peaks.append(every_expert.T.gather(1, ids)[weights != 0].max())
-        assert 0.999 < stored.down_input_scale * 448 / (HEADROOM * max(peaks)) < 1.126, mlp.module
+        assert 0.999 < stored.down_input_scale * largest / (HEADROOM * max(peaks)) < 1.126, mlp.module
 
 
 LOOPING = {"n_layers_per_attn_res_block": 1, "loop_layer_index_start": 1, "loop_layer_index_end": 3}

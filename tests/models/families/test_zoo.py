@@ -28,6 +28,8 @@ from tests.support.zoo import FAMILIES, LEFT_OUT
 BY_HAND = ("dbrx", "diffusion_gemma", "ernie4_5_vl_moe", "jetmoe", "llama4")
 # The engines take these only with stacked experts, and only MXFP4 has such a form.
 ONLY_MXFP4 = ("gpt_oss", "openai_privacy_filter")
+# These have stacks of their own, which are NVFP4.
+ONLY_NVFP4 = ("inkling_mm_model", "muse_spark")
 
 
 def test_every_moe_model_in_transformers_has_a_table():
@@ -153,6 +155,10 @@ def test_it_converts_verifies_and_decodes(zoo, model_type, fmt, tmp_path):
         with pytest.raises(MoeconvError, match="mxfp4"):
             moeconv.quantize(source, tmp_path / "out", format=fmt, device="cpu")
         fmt = "mxfp4"
+    if model_type in ONLY_NVFP4 and fmt != "nvfp4":
+        with pytest.raises(MoeconvError, match="loads only as nvfp4"):
+            moeconv.quantize(source, tmp_path / "out", format=fmt, device="cpu")
+        return
     report = moeconv.quantize(source, tmp_path / "out", format=fmt, device="cpu")
     assert not any("unknown" in warning for warning in report.warnings)
     verification = moeconv.verify(tmp_path / "out", source=source, device="cpu")

@@ -73,6 +73,8 @@ def test_it_predicts_and_writes_as_transformers_does(zoo, model_type, tmp_path, 
 def test_quantized_output_predicts_as_its_decoded_copy_does_in_transformers(request, zoo, model_type, tmp_path):
     if model_type != "qwen3_5_moe":
         skip_unless_all_families(request)
+    if model_type in ("inkling_mm_model", "muse_spark"):
+        pytest.skip("it is written only as NVFP4, which test_own_stacks.py evaluates")
     source = lively(zoo(model_type), tmp_path / "source")
     moeconv.quantize(source, tmp_path / "out", format="mxfp4", rounding="absmax", device="cpu")  # BF16 holds it exactly
     moeconv.dequantize(tmp_path / "out", tmp_path / "decoded", device="cpu")
