@@ -31,10 +31,8 @@ def run_commands(family, zoo, scratch):
     if family in ONLY_IN_ENGINES:
         original = scratch / "published"
         FORMS[ONLY_IN_ENGINES[family]](zoo).save(original)
-    elif family == "muse_spark":  # the zoo's gains magnify any 4-bit rounding to a KL divergence above 1
+    else:  # the zoo's own gains would magnify any 4-bit rounding to a KL divergence above 1
         original = lively(zoo(family), scratch / "lively")
-    else:
-        original = zoo(family)
     source, seen, unseen = with_text(original, scratch)
     result = Result()
 
