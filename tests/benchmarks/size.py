@@ -2,7 +2,7 @@
 
 python -m tests.benchmarks.size SCRATCH_FOLDER [cpu] [cuda] [planning] [--sparse]
 
-The models need 45 GB of scratch space. With --sparse their weights are zeros, which need none.
+The models need 45 GB of scratch space. With --sparse their experts are zeros, which need none.
 """
 
 import shutil

@@ -11,7 +11,7 @@ from moeconv import MoeconvError
 from tests.support.checkpoints import EXPERT, edited, make_qwen, quantization_config
 from tests.support.commands import run
 from tests.support.corpus import DOWN, STRUCTURE, UP, VALUES
-from tests.support.edits import change_all, declare, drop, scale
+from tests.support.edits import add, change_all, declare, drop, scale
 
 JOBS = {
     "quantize": lambda source, output: moeconv.quantize(source, output, format="mxfp8", device="cpu"),
@@ -182,3 +182,10 @@ def test_eval_refuses_a_transform_that_it_would_not_apply(speaking, converted, t
     rotated = edited(converted("mxfp8", "qwen3_moe", **COMPRESSED_TENSORS), tmp_path, config=transforms("input"))
     with pytest.raises(MoeconvError, match="sets transform_config"):
         moeconv.evaluate(rotated, source=speaking("qwen3_moe"), text=texts[1], device="cpu")
+
+
+@pytest.mark.parametrize("job", ["quantize", "convert", "dequantize"])
+def test_a_tensor_that_only_one_engine_raises_on_is_a_fault_and_no_refusal(converted, job, tmp_path):
+    source = edited(converted("nvfp4"), tmp_path / "in", add("v_head.weight", torch.ones(1, 256).bfloat16()))
+    (fault,) = JOBS[job](source, tmp_path / "out").faults
+    assert "v_head.weight" in fault and "vLLM" in fault

@@ -41,8 +41,10 @@ def test_a_value_that_is_not_finite_shows_in_a_scale_and_in_the_flag(fmt, roundi
 
     assert finite_scales_per_matrix(flag=0) == [True, True]
     weights[1, 2, 37] = bad_value
-    assert finite_scales_per_matrix(flag=1) == [True, False]
+    are_finite = finite_scales_per_matrix(flag=1)
     assert flags.tolist() == [0, 1]
+    if BACKENDS["triton"].supports(fmt.coding, rounding):  # torch encodes the rest, and promises nothing of its scales
+        assert are_finite == [True, False]
 
 
 def test_the_reduction_that_gpus_use_keeps_a_nan(monkeypatch):

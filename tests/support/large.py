@@ -11,7 +11,7 @@ from tests.support.weights import gaussian
 
 
 def make_large(folder, layers, experts, hidden, intermediate, vocabulary=64, shard_bytes=1.25e9, fill=True):
-    """BF16, one tensor per expert. The same Gaussian values repeat throughout; without `fill` the files are sparse."""
+    """BF16, one tensor per expert. The same Gaussian values repeat throughout; without `fill` the experts are holes."""
     shapes = {"model.embed_tokens": (vocabulary, hidden), "model.norm": (hidden,)}
     for layer in (f"model.layers.{at}" for at in range(layers)):
         shapes |= {f"{layer}.{name}_layernorm": (hidden,) for name in ("input", "post_attention")}
@@ -41,6 +41,13 @@ def make_large(folder, layers, experts, hidden, intermediate, vocabulary=64, sha
             file.write(len(header).to_bytes(8, "little") + header)
             for done in range(0, size if fill else 0, len(values)):
                 file.write(values[: size - done])
+            for tensor, entry in entries.items():
+                start, end = entry["data_offsets"]
+                # Zeros at a shard's end, or throughout another tensor, would be refused as damage.
+                if not fill and (".experts." not in tensor or end == size):
+                    data = values[: min(end - start, 4096)]
+                    file.seek(8 + len(header) + end - len(data))
+                    file.write(data)
             file.truncate(8 + len(header) + size)
 
     folder.mkdir(parents=True, exist_ok=True)

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 from moeconv.conversion.execution.zeros import ZeroCheck
 from moeconv.conversion.outcome import INHERITED, Outcome
 from moeconv.conversion.planning.plan import Plan
-from moeconv.engines.registry import ENGINES
+from moeconv.engines.registry import DEFAULT_TARGETS, ENGINES
 from moeconv.errors import Malformed
 from moeconv.kernels.choice import KernelChoice
 from moeconv.models.budget import Budget
@@ -103,7 +103,10 @@ class StandardChecks(OutputChecks):
             check_side_files(self._source, self._findings)
             return self._apply_findings(report)
         self._planned_model = _planned_model(plan)
-        self._target_engines, compatibility = check_headers(self._planned_model, self._findings, self._engine)
+        engine = self._engine
+        if engine is None and plan.serve_flags and plan.serve_flags.keys().isdisjoint(DEFAULT_TARGETS):
+            engine = next(iter(plan.serve_flags))  # The plan's warnings say that the usual engines do not load it.
+        self._target_engines, compatibility = check_headers(self._planned_model, self._findings, engine)
         self._findings.discard("routing-bias-narrowed")
         if report.dry_run and plan.serve_flags:
             report = replace(report, compatibility=compatibility.table(self._findings))
@@ -180,9 +183,9 @@ class StandardChecks(OutputChecks):
             if finding.code in _SETTLED:
                 continue
             if finding.severity == "fault":
-                if finding.code not in tolerated:
+                if finding.code not in tolerated and not _is_stray_for_some(finding):
                     raise self._refusal(finding)
-                faults.append(f"{_describe(finding)} {finding.remedy}")
+                faults.append(f"{_describe(finding)} {finding.effect} {finding.remedy}")
                 if finding.code == _IMPLAUSIBLE:
                     serve = {}
             elif finding.code == "expert-zero":
@@ -218,6 +221,11 @@ class EveryValueChecks(StandardChecks):
         Sweep(model, self._findings, CPU, no_kernel, staged.budget).run(staged.progress)
         # `ZeroCheck` has refused every dead tensor but an output projection that is switched off.
         return self._apply_findings(report, tolerated=(*_SIDE_FILE_FAULTS, "tensor-dead"))
+
+
+def _is_stray_for_some(finding: Finding) -> bool:
+    """Whether it is an extra tensor, such as a value head, that stops one usual engine and that another passes over."""
+    return finding.code == "tensor-unexpected" and not set(DEFAULT_TARGETS) <= set(finding.engines)
 
 
 def _planned_model(plan: Plan) -> Model:

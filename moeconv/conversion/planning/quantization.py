@@ -11,6 +11,7 @@ from moeconv.conversion.planning.configs import (
     quantized_configs,
 )
 from moeconv.conversion.planning.dialect_choice import DialectChoice, Scope, choose_dialect
+from moeconv.conversion.planning.idle_keys import check_idle_keys
 from moeconv.conversion.planning.keeping import keep_in_a_mix, keep_in_place, open_linears
 from moeconv.conversion.planning.mixes import InPlace, quantized_linears, serving_in_place, ways_in_place
 from moeconv.conversion.planning.plan import Plan, assemble, with_copies
@@ -35,6 +36,12 @@ from moeconv.numerics.formats import Format, target_formats
 def plan_quantization(model: Model, recipe: Recipe, max_shard_size: int | str | None = None) -> Plan:
     """Raises `MoeconvError` if the recipe does not suit the model, or if no engine would load the result."""
     model.require_understood()
+    idle_keys = check_idle_keys(model, recipe)
+    plan = _plan(model, recipe, max_shard_size)
+    return replace(plan, warnings=[*plan.warnings, *idle_keys])
+
+
+def _plan(model: Model, recipe: Recipe, max_shard_size: int | str | None) -> Plan:
     assignments = assign_formats(model, recipe)
     try:
         _require_no_chunked_weights(model, recipe.engine)

@@ -35,8 +35,6 @@ def assign_formats(model: Model, recipe: Recipe) -> list[Assignment]:
         elif format_name := getattr(recipe, group):
             assign(assignment, format_name, group)
 
-    _require_effective_keys(model, recipe, assignments)
-
     for index, override in enumerate(recipe.overrides):
         entry = f"overrides[{index}]"
         where = f"{recipe.origin}: {entry}.pattern {override.pattern!r}"
@@ -56,22 +54,6 @@ def assign_formats(model: Model, recipe: Recipe) -> list[Assignment]:
             "Keep fewer layers unquantized."
         )
     return assignments
-
-
-def _require_effective_keys(model: Model, recipe: Recipe, assignments: list[Assignment]) -> None:
-    """A recipe may name a part that the model lacks. It may not name one that is there and would stay as it is."""
-    groups = {assignment.fused.group for assignment in assignments}
-    in_layers = tuple(f"{layer.name}." for layer in model.layers)
-    for group, words in (("shared_experts", ("shared", "share_")), ("attention", ("attn", "attention"))):
-        format_name = getattr(recipe, group)
-        if group in groups or not format_name or recipe.format_named(format_name) is None:
-            continue
-        for name, weight in model.weights.items():
-            if len(weight.shape) > 1 and name.startswith(in_layers) and any(word in name for word in words):
-                raise MoeconvError(
-                    f"{recipe.origin}: {group} can have no effect, because moeconv cannot quantize {name} in the "
-                    f"family {model.family.name}. Remove that key."
-                )
 
 
 def routed_formats(assignments: list[Assignment]) -> dict[str, Format | None]:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from functools import lru_cache
 from typing import Any, Literal
 
 from moeconv.errors import MoeconvError
@@ -195,5 +196,9 @@ STANDARD = Family("standard", norm_gain="unknown")
 
 
 def _has_parent(name: str, globs: tuple[str, ...]) -> bool:
-    parents = name.split(".")[:-1]
-    return any(fnmatchcase(parent, glob) for parent in parents for glob in globs)
+    return any(_matches_any(parent, globs) for parent in name.split(".")[:-1])
+
+
+@lru_cache(maxsize=4096)  # a model's names are made of a few parts, each of which occurs thousands of times
+def _matches_any(part: str, globs: tuple[str, ...]) -> bool:
+    return any(fnmatchcase(part, glob) for glob in globs)
