@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 
 import moeconv
 from moeconv import MoeconvError
+from tests.support.checkpoints import edited
+from tests.support.edits import configure
 from tests.support.lively import lively
 from tests.support.published import FORMS
 from tests.support.text import QUICK_CALIBRATION, QUICK_EVALUATION, with_text
@@ -16,6 +18,8 @@ ONLY_IN_ENGINES = {
     "mistral_large3": "mistral-large-3",
     "step5": "step-5",
 }
+# These are another family's model under a name of their own.
+RENAMED = {"kimi_k2": "deepseek_v3"}
 # No tiny checkpoint has this family's params.json. Its tensors are those of mistral_large4.
 NOT_RUN = ("mistral_large4_native",)
 
@@ -31,6 +35,9 @@ def run_commands(family, zoo, scratch):
     if family in ONLY_IN_ENGINES:
         original = scratch / "published"
         FORMS[ONLY_IN_ENGINES[family]](zoo).save(original)
+    elif family in RENAMED:
+        model = lively(zoo(RENAMED[family]), scratch / "lively")
+        original = edited(model, scratch / "renamed", config=configure(model_type=family))
     else:  # the zoo's own gains would magnify any 4-bit rounding to a KL divergence above 1
         original = lively(zoo(family), scratch / "lively")
     source, seen, unseen = with_text(original, scratch)

@@ -3,7 +3,7 @@
 import moeconv
 from moeconv.models.families.registry import known_families
 from tests.census import page
-from tests.census.commands import NOT_RUN, ONLY_IN_ENGINES, run_commands
+from tests.census.commands import NOT_RUN, ONLY_IN_ENGINES, RENAMED, run_commands
 from tests.support.checkpoints import edited
 from tests.support.edits import scale
 from tests.support.zoo import FAMILIES
@@ -17,7 +17,7 @@ def test_the_page_has_this_familys_result(zoo, model_type, tmp_path):
 
 def test_the_page_has_every_family_and_todays_engine_rules():
     cells = page.read_commands_cells()
-    assert cells.keys() == known_families().keys() == {*FAMILIES, *ONLY_IN_ENGINES, *NOT_RUN}
+    assert cells.keys() == known_families().keys() == {*FAMILIES, *ONLY_IN_ENGINES, *RENAMED, *NOT_RUN}
     assert {name for name, cell in cells.items() if "wrong" in cell or "not run" in cell} == set(NOT_RUN)
     assert page.render(cells) == page.read_table(), "Run python -m tests.census FOLDER --write."
 

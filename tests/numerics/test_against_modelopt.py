@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import pytest
 import torch
-from modelopt.torch.quantization.qtensor import NVFP4QTensor
 
 import moeconv
 from moeconv.numerics.formats import Coding

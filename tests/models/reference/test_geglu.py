@@ -1,10 +1,9 @@
-"""No built-in family computes GeGLU, so a family file is the only way to it."""
+"""GeGLU, which a family file gives to a model that transformers can run with it."""
 
 from dataclasses import replace
 
 import pytest
 import torch
-import transformers
 
 import moeconv
 from moeconv import GateError, MoeconvError
@@ -32,6 +31,8 @@ def family_file(tmp_path):
 
 
 def test_the_reference_equals_transformers(source, family_file):
+    import transformers
+
     tokens = gaussian(48, 256, scale=2.0).float()
     loaded = transformers.AutoModelForCausalLM.from_pretrained(
         source, dtype=torch.float32, experts_implementation="eager"
