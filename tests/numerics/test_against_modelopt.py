@@ -15,6 +15,8 @@ from tests.support.weights import FORMATS, assert_same_bytes, awkward, gaussian,
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 @pytest.mark.parametrize("index", [0, 1, 2, 3, 4, 5, 8])
 def test_nvfp4_absmax_is_bit_exact(dtype, index):
+    from modelopt.torch.quantization.qtensor import NVFP4QTensor
+
     matrix = awkward(dtype)[index]
     codes, block_scales, global_scale = NVFP4QTensor.quantize(matrix, 16)
     result = quantized(matrix[None], "nvfp4", Rounding())
