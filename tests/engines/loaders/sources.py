@@ -17,7 +17,7 @@ class Changes:
 
     architecture: str | None = None
     engines: tuple[str, ...] = ()  # those for which it is made, if it does not suit both
-    loads_more: bool = False  # than the family's rules say, because they also hold for another class
+    loads_more: bool = False  # than the family's rules say, because they also hold for another class or flag
     build: Callable | None = None  # takes the zoo
     top: dict = field(default_factory=dict)  # keys of the config; `ABSENT` removes one
     text: dict = field(default_factory=dict)  # keys of `text_config`, if there is one
@@ -286,7 +286,8 @@ CHANGES = {
     "flint": Changes(added={f"model.layers.{layer}.mlp.gate.e_score_correction_bias": (EXPERTS,) for layer in (2, 3)}),
     "gemma4": Changes(build=_gemma4),
     "gemma4-text": Changes("Gemma4ForCausalLM", build=_text_only("gemma4", "vision")),
-    "glm4_moe": Changes(text=_GLM),
+    # SGLang loads compressed-tensors NVFP4 only while it fuses the shared expert, which a flag turns off.
+    "glm4_moe": Changes(text=_GLM, loads_more=True),
     "glm4_moe_lite": Changes(text=_DEEPSEEK | {"first_k_dense_replace": 1}),
     "glm4v_moe": Changes(text=_GLM | {"use_qk_norm": False}),
     "glm5_next": Changes(
