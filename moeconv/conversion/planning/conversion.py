@@ -4,14 +4,13 @@ from collections import defaultdict
 from dataclasses import replace
 
 from moeconv.conversion.planning.configs import (
-    configs_with_experts,
     kv_cache_scales,
     kv_cache_warnings,
     quantized_configs,
     unquantized_configs,
 )
 from moeconv.conversion.planning.dialect_choice import DialectChoice, Scope, choose_dialect
-from moeconv.conversion.planning.mixes import InPlace, serving_in_place, ways_in_place
+from moeconv.conversion.planning.mixes import InPlace, assemble_in_place, serving_in_place, ways_in_place
 from moeconv.conversion.planning.plan import Plan, assemble, with_copies
 from moeconv.conversion.planning.selection import Assignment
 from moeconv.conversion.planning.serving import engines_that_build_mtp_unquantized, plan_serving
@@ -126,16 +125,7 @@ def _plan_in_place(model: Model, way: InPlace, engine: str | None, max_shard_siz
         if model.stored(mlp).scheme not in (None, scheme):
             works += _moving_experts(model, layer, mlp, scheme)
     serving = serving_in_place(model, [], way, engine)
-    plan = assemble(
-        model,
-        with_copies(model.checkpoint, works),
-        configs_with_experts(model, main),
-        max_shard_size,
-        serving.warnings,
-        format=main.format_name,
-        dialect=main.dialect,
-    )
-    return replace(plan, serve_flags=serving.flags)
+    return assemble_in_place(model, works, way, serving, max_shard_size)
 
 
 def _moving_experts(model: Model, layer: Layer, mlp: MlpSpec, scheme: StorageScheme) -> list[Work]:

@@ -1,12 +1,15 @@
 """Finds a way to change a model's routed experts while its other quantized weights keep their format."""
 
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from moeconv.conversion.planning.configs import configs_with_experts
 from moeconv.conversion.planning.dialect_choice import DialectChoice
+from moeconv.conversion.planning.plan import Plan, assemble, with_copies
 from moeconv.conversion.planning.selection import Assignment
 from moeconv.conversion.planning.serving import Serving, engines_that_fuse_shared_experts, plan_serving
 from moeconv.conversion.planning.targets import chunked_weights
+from moeconv.conversion.planning.work import Work
 from moeconv.engines.registry import DEFAULT_TARGETS, ENGINES, SERVING_ENGINES
 from moeconv.engines.rules import Verdict
 from moeconv.models.dialects.native import Native, takes_experts
@@ -56,6 +59,27 @@ def ways_in_place(model: Model, fmt: Format) -> Iterator[InPlace]:
             choice = _without_fusing_engines(model, choice)
         if mtp_experts and choice.engines:
             yield InPlace(choice, mtp_experts)
+
+
+def assemble_in_place(
+    model: Model,
+    works: list[Work],
+    way: InPlace,
+    serving: Serving,
+    max_shard_size: int | str | None,
+) -> Plan:
+    """The plan that does these works on the experts, and copies every other tensor."""
+    main = way.choice.main_scheme
+    plan = assemble(
+        model,
+        with_copies(model.checkpoint, works),
+        configs_with_experts(model, main),
+        max_shard_size,
+        serving.warnings,
+        format=main.format_name,
+        dialect=main.dialect,
+    )
+    return replace(plan, serve_flags=serving.flags)
 
 
 def serving_in_place(model: Model, changed: list[Assignment], way: InPlace, engine: str | None) -> Serving:

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from moeconv.conversion.planning.configs import (
-    configs_with_experts,
     kv_cache_scales,
     kv_cache_warnings,
     quantized_configs,
@@ -13,7 +12,13 @@ from moeconv.conversion.planning.configs import (
 from moeconv.conversion.planning.dialect_choice import DialectChoice, Scope, choose_dialect
 from moeconv.conversion.planning.idle_keys import check_idle_keys
 from moeconv.conversion.planning.keeping import keep_in_a_mix, keep_in_place, open_linears
-from moeconv.conversion.planning.mixes import InPlace, quantized_linears, serving_in_place, ways_in_place
+from moeconv.conversion.planning.mixes import (
+    InPlace,
+    assemble_in_place,
+    quantized_linears,
+    serving_in_place,
+    ways_in_place,
+)
 from moeconv.conversion.planning.plan import Plan, assemble, with_copies
 from moeconv.conversion.planning.selection import Assignment, assign_formats, routed_formats
 from moeconv.conversion.planning.serving import (
@@ -74,16 +79,8 @@ def _plan_in_place(
         changed.append(replace(assignment, format=scheme.format))
         works.append(_quantizing_work(model, recipe, assignment, scheme))
     serving = serving_in_place(model, changed, way, recipe.engine)
-    plan = assemble(
-        model,
-        with_copies(model.checkpoint, works),
-        configs_with_experts(model, main),
-        max_shard_size,
-        serving.warnings,
-        format=main.format_name,
-        dialect=main.dialect,
-    )
-    return replace(plan, serve_flags=serving.flags, power_of_two=_uses_powers_of_two(model, recipe, changed))
+    plan = assemble_in_place(model, works, way, serving, max_shard_size)
+    return replace(plan, power_of_two=_uses_powers_of_two(model, recipe, changed))
 
 
 def _plan_with_new_config(

@@ -19,6 +19,8 @@ BAD_BITS = {torch.bfloat16: [0x7FC0, -1, 0x7F81, 0x7F80, -0x80], torch.float32: 
 
 @pytest.fixture(params=["cpu", "triton"])
 def device(request, monkeypatch):
+    if request.param == "triton":
+        pytest.importorskip("triton")
     name = BACKENDS[request.param].devices[0]
     monkeypatch.setitem(FASTEST, name, request.param)
     return name
