@@ -11,14 +11,14 @@ from moeconv.numerics.rounding import Rounding
 from tests.support.checkpoints import assert_same_tensors, load
 from tests.support.weights import FORMATS, assert_same_bytes, awkward, gaussian, quantized, raw
 
+qtensor = pytest.importorskip("modelopt.torch.quantization.qtensor")
+
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 @pytest.mark.parametrize("index", [0, 1, 2, 3, 4, 5, 8])
 def test_nvfp4_absmax_is_bit_exact(dtype, index):
-    from modelopt.torch.quantization.qtensor import NVFP4QTensor
-
     matrix = awkward(dtype)[index]
-    codes, block_scales, global_scale = NVFP4QTensor.quantize(matrix, 16)
+    codes, block_scales, global_scale = qtensor.NVFP4QTensor.quantize(matrix, 16)
     result = quantized(matrix[None], "nvfp4", Rounding())
     assert torch.equal(raw(result.global_scale), raw(global_scale))
     assert torch.equal(raw(result.block_scales), raw(block_scales))

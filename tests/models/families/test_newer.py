@@ -5,6 +5,7 @@ import pytest
 import moeconv
 from moeconv.models.families import registry
 from moeconv.models.families.family import STANDARD
+from moeconv.models.families.newer import family_from_transformers
 from moeconv.models.model import open_model
 from tests.support.checkpoints import assert_same_tensors, edited, load
 from tests.support.interruptions import ONE_THREAD, Notices, leave_unfinished
@@ -32,8 +33,7 @@ def test_it_converts_as_its_table_would_and_claims_no_engine(zoo, monkeypatch, t
 
 @pytest.mark.parametrize("setting", ["vocab_size", "head_dim", "num_hidden_layers"])
 def test_no_huge_model_is_built_for_a_hostile_config(qwen, setting):
-    from moeconv.models.families.newer import family_from_transformers
-
+    pytest.importorskip("transformers")
     model = open_model(qwen)
     shapes = {name: weight.shape for name, weight in model.weights.items()}
     assert family_from_transformers(model.checkpoint.config, shapes).is_introspected

@@ -81,6 +81,7 @@ def test_a_data_set(read, tmp_path, monkeypatch):
 
 
 def test_a_model_without_a_tokenizer(qwen):
+    pytest.importorskip("transformers")
     with pytest.raises(MoeconvError, match="no tokenizer files"):
         load_tokenizer(open_model(qwen))
 
