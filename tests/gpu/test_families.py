@@ -36,3 +36,8 @@ def test_calibrating_and_evaluating(zoo, model_type, tmp_path):
         for device in ("cuda", "cpu")
     )
     assert on_gpu.texts[0].kl.value == pytest.approx(on_cpu.texts[0].kl.value, rel=0.5, abs=1e-6)
+
+
+@pytest.mark.parametrize("name", ["muse_spark", "inkling_mm_model"])
+def test_a_family_with_stacks_of_its_own(zoo, name, tmp_path):
+    convert_on_both(zoo(name), "nvfp4", tmp_path)
