@@ -22,7 +22,7 @@ def test_the_page_has_every_family_and_todays_engine_rules():
     assert page.render(cells) == page.read_table(), "Run python -m tests.census FOLDER --write."
 
 
-def test_a_wrong_output_shows(qwen, monkeypatch, tmp_path):
+def test_a_wrong_output_shows(zoo, monkeypatch, tmp_path):
     dequantize = moeconv.dequantize
 
     def faulty(model, output, **options):
@@ -31,4 +31,4 @@ def test_a_wrong_output_shows(qwen, monkeypatch, tmp_path):
         return report
 
     monkeypatch.setattr(moeconv, "dequantize", faulty)
-    assert "**wrong**: dequantize" in page.commands_cell(run_commands("qwen3_moe", lambda _: qwen, tmp_path))
+    assert "**wrong**: dequantize" in page.commands_cell(run_commands("qwen3_moe", zoo, tmp_path))

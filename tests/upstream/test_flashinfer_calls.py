@@ -57,7 +57,14 @@ def test_the_call_reaches_the_binary(kernel, activation, biases, hidden, interme
 
 def test_the_enumerations():
     kinds = fused_moe.ActivationType
-    assert list(ACTIVATION_TYPES.values()) == [kinds.Swiglu, kinds.Swiglu, kinds.Relu2, kinds.GegluTanh]
+    assert {name: kinds(value).name for name, value in ACTIVATION_TYPES.items()} == {
+        "swiglu": "Swiglu",
+        "clamped-swiglu": "Swiglu",
+        "relu2": "Relu2",
+        "late-clamp-swiglu": "SwigluStep",
+        "geglu": "GegluTanh",
+        "situ": "Situ",
+    }
     assert fused_moe.RoutingMethodType.Renormalize == core.Fp8QuantizationType.DeepSeekFp8 == 1
     assert fused_moe.WeightLayout.BlockMajorK == core.Fp8QuantizationType.MxFp8 == 2
 
