@@ -6,6 +6,7 @@ import moeconv
 from moeconv import MoeconvError
 from tests.support.checkpoints import edited
 from tests.support.edits import configure
+from tests.support.findings import unexpected_faults
 from tests.support.lively import lively
 from tests.support.published import FORMS
 from tests.support.text import QUICK_CALIBRATION, QUICK_EVALUATION, with_text
@@ -54,9 +55,7 @@ def run_commands(family, zoo, scratch):
         verification = attempt(step, moeconv.verify, folder, source=made_from, device="cpu")
         if verification is None:
             return
-        # The engines' columns say where no engine loads an output.
-        faults = [each for each in verification.findings if each.severity == "fault" and each.code != "unsupported"]
-        if faults:
+        if faults := unexpected_faults(verification, family):
             result.wrong[step] = f"{faults[0].code} in {faults[0].tensor}. {faults[0].detail}"
         elif not next(check.ran for check in verification.checks if check.name == "source"):
             result.wrong[step] = "It was not compared with its source."

@@ -21,6 +21,8 @@ LAYERS = 4
 
 # The models that most people serve.
 FIRST_TIER = ("deepseek_v4", "glm_moe_dsa", "glm5_next", "qwen3_5_moe", "qwen4_exp", "kimi_k25", "minimax_m3_vl")
+# Neither vLLM nor SGLang loads the experts that moeconv writes for these, and `verify` says so.
+UNSERVED = ("dbrx", "inkling2", "inkling2_loop", "zaya")
 # MoE models in transformers that get no table, by their folders there, and why.
 LEFT_OUT = {
     "doge": "its experts are rows of an embedding",

@@ -15,6 +15,7 @@ from moeconv.numerics.tensor import dequantize
 from moeconv.storage.records import read_evaluation
 from moeconv.storage.tensors import CPU
 from tests.support.checkpoints import assert_same_tensors, load, read_json
+from tests.support.findings import unexpected_faults
 from tests.support.lively import lively, load_in_transformers, logits_in_transformers, skip_unless_all_families, variant
 from tests.support.text import with_text
 from tests.support.weights import relative_error
@@ -33,8 +34,7 @@ def speaking_model(request, zoo, model_type, tmp_path):
 
 
 def faults(folder, source):
-    findings = moeconv.verify(folder, source=source, device="cpu").findings
-    return [(finding.code, finding.tensor) for finding in findings if finding.severity == "fault"]
+    return unexpected_faults(moeconv.verify(folder, source=source, device="cpu"), read_json(source)["model_type"])
 
 
 def logits(folder, rows):

@@ -20,9 +20,10 @@ from moeconv.models.reference.moe import down_inputs, expert_outputs
 from moeconv.numerics.tensor import dequantize
 from moeconv.storage.tensors import CPU
 from tests.support.checkpoints import load
+from tests.support.findings import unexpected_faults
 from tests.support.lively import load_in_transformers
 from tests.support.weights import relative_error
-from tests.support.zoo import FAMILIES, LEFT_OUT
+from tests.support.zoo import FAMILIES, LEFT_OUT, UNSERVED
 
 # transformers does not mark the experts of these, or holds them twice, so their tables are written by hand.
 BY_HAND = ("dbrx", "diffusion_gemma", "ernie4_5_vl_moe", "jetmoe", "llama4")
@@ -162,7 +163,7 @@ def test_it_converts_verifies_and_decodes(zoo, model_type, fmt, tmp_path):
     report = moeconv.quantize(source, tmp_path / "out", format=fmt, device="cpu")
     assert not any("unknown" in warning for warning in report.warnings)
     verification = moeconv.verify(tmp_path / "out", source=source, device="cpu")
-    assert [(finding.code, finding.tensor) for finding in verification.findings if finding.severity == "fault"] == []
+    assert not unexpected_faults(verification, model_type) and verification.sound != (model_type in UNSERVED)
 
     moeconv.dequantize(tmp_path / "out", tmp_path / "decoded", device="cpu")
     before, after = open_model(source), open_model(tmp_path / "decoded")
