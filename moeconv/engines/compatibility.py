@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 
 from moeconv.engines.engine import Engine
-from moeconv.engines.rules import Verdict, matches
+from moeconv.engines.rules import Verdict
 from moeconv.models.dialects.scheme import StorageScheme
+from moeconv.models.globs import matches
 from moeconv.models.model import Model
 from moeconv.storage.checkpoint import CONFIG
 

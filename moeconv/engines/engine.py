@@ -5,11 +5,12 @@ from functools import cache
 from typing import ClassVar
 
 from moeconv import schema
-from moeconv.engines.rules import FamilyRule, SchemeRule, Verdict, matches
+from moeconv.engines.rules import FamilyRule, SchemeRule, Verdict
 from moeconv.engines.skip_lists import SkipListReader, SkipListView
 from moeconv.models.dialects.registry import QuantizationConfig
 from moeconv.models.dialects.scheme import StorageScheme
 from moeconv.models.families.family import Family
+from moeconv.models.globs import matches
 
 UNQUANTIZED_LABEL = "bf16 none"
 

@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import Enum
-from fnmatch import fnmatchcase
 
 from moeconv.models.dialects.scheme import StorageScheme, schemes_of
 from moeconv.models.families.config import ModelConfig
+from moeconv.models.globs import matches
 
 
 class Verdict(Enum):
@@ -30,10 +30,6 @@ class Verdict(Enum):
             if verdict in found:
                 return verdict
         return cls.LOADS
-
-
-def matches(text: str, globs: Iterable[str]) -> bool:
-    return any(fnmatchcase(text, glob) for glob in globs)
 
 
 @dataclass(frozen=True)

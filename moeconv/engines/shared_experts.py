@@ -1,9 +1,9 @@
 """Whether an engine loads a checkpoint's shared expert into a routed expert's slot, which takes only their format."""
 
 from moeconv.engines.engine import Engine
-from moeconv.engines.rules import matches
 from moeconv.models.dialects.scheme import StorageScheme
 from moeconv.models.families.structure import MlpSpec
+from moeconv.models.globs import matches
 from moeconv.models.model import Model
 
 

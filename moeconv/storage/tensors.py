@@ -20,7 +20,6 @@ TORCH_DTYPES = {
     "U8": torch.uint8,
     "I8": torch.int8,
 }
-DTYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
 CPU = torch.device("cpu")
 
 

@@ -7,7 +7,7 @@ from moeconv import MoeconvError
 from moeconv.numerics.elements import E4M3, ELEMENTS
 from moeconv.numerics.formats import Coding, Search
 from moeconv.numerics.scales import SCALE_TYPES
-from moeconv.storage.tensors import DTYPE_NAMES
+from moeconv.storage.tensors import TORCH_DTYPES
 
 every_element = pytest.mark.parametrize("element", ELEMENTS.values(), ids=ELEMENTS)
 
@@ -43,7 +43,7 @@ def test_a_reader_gets_the_scale_that_the_encoder_divided_by(scale_type):
     "number_type", [*ELEMENTS.values(), *SCALE_TYPES.values()], ids=lambda kind: type(kind).__name__
 )
 def test_the_dtype_in_headers_is_the_one_in_memory(number_type):
-    assert DTYPE_NAMES[number_type.torch_dtype] == number_type.stored_dtype
+    assert TORCH_DTYPES[number_type.stored_dtype] == number_type.torch_dtype
     assert number_type.stored_dtype in number_type.accepted_dtypes
 
 

@@ -21,6 +21,10 @@ LAYERS = 4
 
 # The models that most people serve.
 FIRST_TIER = ("deepseek_v4", "glm_moe_dsa", "glm5_next", "qwen3_5_moe", "qwen4_exp", "kimi_k25", "minimax_m3_vl")
+# The engines take these only with stacked experts, and only MXFP4 has such a form.
+ONLY_MXFP4 = ("gpt_oss", "openai_privacy_filter")
+# These have stacks of their own, which are NVFP4.
+ONLY_NVFP4 = ("inkling_mm_model", "muse_spark")
 # Neither vLLM nor SGLang loads the experts that moeconv writes for these, and `verify` says so.
 UNSERVED = ("dbrx", "inkling2", "inkling2_loop", "zaya")
 # MoE models in transformers that get no table, by their folders there, and why.

@@ -1,12 +1,12 @@
 """One way to store a format, which is a `[[schemes]]` table in the format's file."""
 
 from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
 from functools import cache
 from typing import Any
 
 from moeconv import schema
 from moeconv.models.families.family import Family
+from moeconv.models.globs import matches
 from moeconv.numerics.formats import Format, all_formats
 
 # The parts of a weight that hold one number for a whole matrix.
@@ -26,7 +26,7 @@ class OwnStack:
     input_amax: bool = False
 
     def has_scalars_by_half(self, name: str) -> bool:
-        return any(fnmatchcase(name, glob) for glob in self.scalars_by_half)
+        return matches(name, self.scalars_by_half)
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,7 +94,7 @@ class StorageScheme:
     def may_hold(self, module: str) -> bool:
         """Whether the scheme is meant for a module of this name."""
         if globs := self.tables or self.chunked:
-            return any(fnmatchcase(module, glob) for glob in globs)
+            return matches(module, globs)
         return self.linears or not self.read_only or ".experts." in module
 
 

@@ -1,13 +1,13 @@
 """The facts about a kind of model: where it keeps its experts, and what they compute."""
 
 from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
 from functools import lru_cache
 from typing import Any, Literal
 
 from moeconv.errors import MoeconvError
 from moeconv.models.families.activation_rule import ActivationRule, kinds_called
 from moeconv.models.families.config import ConfigKeys, ModelConfig
+from moeconv.models.globs import matches
 from moeconv.models.routing import Routing
 
 Role = Literal["routed", "shared", "dense"]
@@ -63,7 +63,7 @@ class Outline:
     final_norm: tuple[str, ...] = ()  # empty if the model has none
     head: tuple[str, ...] = ()
     ties_head_by_default: bool = False  # when the config lacks `tie_word_embeddings`
-    # Every release has the usual norms, and one of the usual forms of attention, in every layer.
+    # In every layer of every release, `input_layernorm` feeds attention and so bounds its input.
     usual_layers: bool = False
 
 
@@ -201,4 +201,4 @@ def _has_parent(name: str, globs: tuple[str, ...]) -> bool:
 
 @lru_cache(maxsize=4096)  # a model's names are made of a few parts, each of which occurs thousands of times
 def _matches_any(part: str, globs: tuple[str, ...]) -> bool:
-    return any(fnmatchcase(part, glob) for glob in globs)
+    return matches(part, globs)

@@ -2,9 +2,8 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
 from itertools import islice, product
 from typing import Any
 
@@ -12,6 +11,7 @@ from moeconv.models.dialects.stored import KV_CACHE_SCALES, StoredWeight
 from moeconv.models.families.config import config_levels
 from moeconv.models.families.discovery import layer_pattern
 from moeconv.models.families.structure import Layer
+from moeconv.models.globs import matches
 from moeconv.models.model import Model
 from moeconv.models.skeleton.formulas import FormulaScope, Sizes, keys_in
 from moeconv.models.skeleton.skeleton import (
@@ -115,7 +115,7 @@ class _Comparer:
 
         def is_judged(name: str) -> bool:
             only = self._skeleton.only
-            return not _matches(name, exempt) and (not only or _matches(name, only))
+            return not matches(name, exempt) and (not only or matches(name, only))
 
         known = {name for part in parts for name in part.tensors}
         foreign = {name: weights[name] for name in weights if name not in known and not name.endswith(_IGNORED_ENDINGS)}
@@ -124,7 +124,7 @@ class _Comparer:
                 self._add_stray(weight, "The model has no such tensor.")
             else:
                 self._result.unchecked["with no formula"].append(weight.name)
-        foreign = {name: weight for name, weight in foreign.items() if not _matches(name, exempt)}
+        foreign = {name: weight for name, weight in foreign.items() if not matches(name, exempt)}
 
         for part in parts:
             is_there = scope.holds(part.when) if part.when else None
@@ -272,7 +272,3 @@ def _sizes_in(settings: Mapping[str, Any], layer: int, prefix: str = "") -> Iter
             yield prefix + key, value
         elif isinstance(value, dict) and not prefix and not key.startswith(("vision", "audio", "quantization")):
             yield from _sizes_in(value, layer, f"{key}.")
-
-
-def _matches(name: str, globs: Iterable[str]) -> bool:
-    return any(fnmatchcase(name, glob) for glob in globs)

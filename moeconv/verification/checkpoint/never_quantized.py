@@ -5,7 +5,6 @@ for the n-gram tables that some families publish in FP8.
 """
 
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import Path
 
@@ -14,6 +13,7 @@ from moeconv.engines.engine import Engine
 from moeconv.engines.name_lists import NameList
 from moeconv.models.dialects.registry import QuantizationConfig
 from moeconv.models.dialects.stored import StoredWeight
+from moeconv.models.globs import matches
 from moeconv.models.model import Model
 from moeconv.verification.checkpoint.findings import Findings
 from moeconv.verification.checkpoint.roles import heads, last_name, token_embeddings
@@ -56,14 +56,10 @@ def _rules() -> list[Rule]:
 
 def _check_by_rule(module: str, format_name: str, findings: Findings) -> None:
     for rule in _rules():
-        if _matches(module, rule.modules):
-            if not _matches(format_name, rule.decodes):
+        if matches(module, rule.modules):
+            if not matches(format_name, rule.decodes):
                 findings.add(_CODE, module, f"It is {rule.what}, stored as {format_name}.", rule.engines)
             return
-
-
-def _matches(name: str, globs: tuple[str, ...]) -> bool:
-    return any(fnmatchcase(name, glob) for glob in globs)
 
 
 def _looks_up_quantized(quantization: QuantizationConfig, embeddings: StoredWeight) -> bool:

@@ -4,9 +4,9 @@ import re
 from collections import defaultdict
 
 from moeconv.engines.engine import Engine
-from moeconv.engines.rules import matches
 from moeconv.models.dialects.registry import QuantizationConfig
 from moeconv.models.dialects.stored import StoredWeight
+from moeconv.models.globs import matches
 from moeconv.models.model import Model
 from moeconv.verification.checkpoint.findings import Findings
 

@@ -19,10 +19,9 @@ from tests.support.findings import unexpected_faults
 from tests.support.lively import lively, load_in_transformers, logits_in_transformers, skip_unless_all_families, variant
 from tests.support.text import with_text
 from tests.support.weights import relative_error
+from tests.support.zoo import ONLY_MXFP4, ONLY_NVFP4
 
 ROWS = {"samples": 4, "sequence_length": 32, "device": "cpu"}
-ONLY_MXFP4 = ("gpt_oss", "openai_privacy_filter")
-ONLY_NVFP4 = ("inkling_mm_model", "muse_spark")
 ALWAYS = ("deepseek_v4",)
 
 

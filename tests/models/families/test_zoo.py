@@ -23,14 +23,10 @@ from tests.support.checkpoints import load
 from tests.support.findings import unexpected_faults
 from tests.support.lively import load_in_transformers
 from tests.support.weights import relative_error
-from tests.support.zoo import FAMILIES, LEFT_OUT, UNSERVED
+from tests.support.zoo import FAMILIES, LEFT_OUT, ONLY_MXFP4, ONLY_NVFP4, UNSERVED
 
 # transformers does not mark the experts of these, or holds them twice, so their tables are written by hand.
 BY_HAND = ("dbrx", "diffusion_gemma", "ernie4_5_vl_moe", "jetmoe", "llama4")
-# The engines take these only with stacked experts, and only MXFP4 has such a form.
-ONLY_MXFP4 = ("gpt_oss", "openai_privacy_filter")
-# These have stacks of their own, which are NVFP4.
-ONLY_NVFP4 = ("inkling_mm_model", "muse_spark")
 
 
 def test_every_moe_model_in_transformers_has_a_table():
