@@ -5,9 +5,9 @@ import torch
 
 import moeconv
 from moeconv.models.model import open_model
-from moeconv.models.reference.loading import load_block
 from moeconv.models.reference.moe import down_inputs
 from tests.support.checkpoints import EXPERT, decode, edited, load, quantization_config, read_json
+from tests.support.moe_block import load_block
 from tests.support.weights import gaussian, relative_error
 
 

@@ -7,9 +7,9 @@ import torch
 import moeconv
 from moeconv import MoeconvError
 from moeconv.models.model import open_model
-from moeconv.models.reference.loading import load_block
 from moeconv.models.reference.moe import routed_output
 from tests.support.checkpoints import EXPERT, assert_same_tensors, edited, load, read_json
+from tests.support.moe_block import load_block
 from tests.support.weights import gaussian, relative_error
 
 MODULE = "model.layers.1.mlp.experts"

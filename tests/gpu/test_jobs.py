@@ -5,12 +5,12 @@ import torch
 
 import moeconv
 from moeconv.models.model import open_model
-from moeconv.models.reference.loading import load_block
 from moeconv.models.reference.moe import routed_output
 from tests.support.checkpoints import EXPERT, assert_same_tensors, edited, load, make_qwen, read_json
 from tests.support.commands import run
 from tests.support.corpus import AGAINST_SOURCE, VALUES
 from tests.support.faults import plant
+from tests.support.moe_block import load_block
 from tests.support.ranks import two_ranks
 from tests.support.weights import FORMATS, gaussian, relative_error
 

@@ -9,9 +9,8 @@ from moeconv.kernels.layer import Batch
 from moeconv.models.experts import ExpertWeights
 from moeconv.models.families.structure import Layer
 from moeconv.models.model import Model
-from moeconv.models.reference.block import route
-from moeconv.models.reference.loading import load_router
 from moeconv.models.reference.moe import down_inputs, down_outputs
+from moeconv.models.reference.router import load_router, route
 from moeconv.models.routing import Router, Routing
 from moeconv.numerics.tensor import Matrices, dequantize
 

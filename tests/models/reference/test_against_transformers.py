@@ -7,10 +7,10 @@ import torch
 
 import moeconv
 from moeconv.models.model import open_model
-from moeconv.models.reference.loading import load_block
 from moeconv.verification.checks.mistakes import exchange_halves
 from tests.support.checkpoints import assert_same_tensors, edited, load
 from tests.support.families import SETTINGS, auto_class, moe_blocks
+from tests.support.moe_block import load_block
 from tests.support.weights import gaussian, relative_error
 
 TOKENS = gaussian(48, 256, scale=4.0).float()  # These are large enough to reach GPT-OSS's clamp.

@@ -10,12 +10,12 @@ from moeconv import GateError, MoeconvError
 from moeconv.kernels.flashinfer.library import ACTIVATION_TYPES
 from moeconv.kernels.table import KERNELS
 from moeconv.models.model import open_model
-from moeconv.models.reference.loading import load_block
 from moeconv.verification.checks.kernel import check_kernel
 from tests.support.checkpoints import edited
 from tests.support.edits import configure
 from tests.support.experts import GEGLU, SWIGLU, make_experts
 from tests.support.families import moe_blocks
+from tests.support.moe_block import load_block
 from tests.support.weights import gaussian, relative_error
 
 

@@ -2,42 +2,17 @@
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
 from moeconv.models.experts import ExpertWeights
+from moeconv.models.families.structure import Layer
+from moeconv.models.model import Model
 from moeconv.models.reference.moe import expert_outputs, routed_output
+from moeconv.models.reference.router import load_router, route
 from moeconv.models.routing import Router
-
-
-def route(router: Router, tokens: Tensor) -> tuple[Tensor, Tensor]:
-    """Chooses experts for `[tokens, hidden]`. Returns their ids and their weights, both `[tokens, top_k]`."""
-    logits = linear(tokens.float(), router.weight, router.bias)
-    scores = logits.softmax(-1) if router.rule.scores == "softmax" else logits.sigmoid()
-
-    # The bias and the groups affect which experts are chosen, but not how they are weighted.
-    choice_scores = scores
-    if router.choice_bias is not None:
-        choice_scores = scores + router.choice_bias
-    if router.kept_groups < router.groups:
-        choice_scores = _keep_best_groups(router, choice_scores)
-    ids = choice_scores.topk(router.top_k).indices
-
-    weights = scores.gather(-1, ids)
-    if router.renormalize:
-        weights = weights / weights.sum(-1, keepdim=True)
-    return ids, weights * router.scale
-
-
-def _keep_best_groups(router: Router, scores: Tensor) -> Tensor:
-    """Gives a score of minus infinity to every expert outside a token's best groups."""
-    grouped = scores.unflatten(-1, (router.groups, -1))
-    experts_that_count = 2 if router.rule.groups == "best-two" else 1
-    group_scores = grouped.topk(experts_that_count).values.sum(-1)
-    best_groups = group_scores.topk(router.kept_groups).indices
-    dropped = torch.ones_like(group_scores, dtype=torch.bool).scatter(-1, best_groups, False)
-    return grouped.masked_fill(dropped[..., None], -torch.inf).flatten(-2)
+from moeconv.numerics.tensor import dequantize
+from moeconv.storage.tensors import CPU
 
 
 @dataclass(frozen=True)
@@ -67,3 +42,21 @@ class MoeBlock:
         if self.shared_gate is not None:
             shared_output = linear(tokens, self.shared_gate).sigmoid() * shared_output
         return output + shared_output
+
+
+def load_block(model: Model, layer: Layer) -> MoeBlock:
+    """Reads and decodes all of a layer's experts at once, on the CPU, so it suits only small models."""
+    family = model.family
+    experts_by_role = {}
+    for mlp in layer.mlps:
+        experts_by_role[mlp.role] = model.stored(mlp).load(model.folder, range(mlp.count), CPU).map(dequantize)
+
+    # A family may have a latent width in only some of its models.
+    latent = [model.read(family.in_block(layer.name, f"{name}.weight")) for name in family.latent]
+    return MoeBlock(
+        router=load_router(model, layer),
+        routed=experts_by_role["routed"],
+        shared=experts_by_role.get("shared"),
+        shared_gate=model.read(family.in_block(layer.name, f"{family.shared_gate}.weight")),
+        latent=tuple(weight for weight in latent if weight is not None),
+    )
