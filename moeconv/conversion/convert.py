@@ -11,7 +11,7 @@ from moeconv.conversion.options import OutputOptions, Resources, job_device
 from moeconv.conversion.planning.conversion import plan_conversion, plan_dequantization
 from moeconv.engines.registry import SERVING_ENGINES, EngineName
 from moeconv.errors import MoeconvError
-from moeconv.models.dialects.registry import DIALECTS, DialectName
+from moeconv.models.dialects.registry import WRITTEN_DIALECTS, DialectName
 from moeconv.models.model import open_model
 from moeconv.numerics.devices import explained
 from moeconv.progress import Progress
@@ -59,8 +59,8 @@ def convert(
         MoeconvError: An option or the source is not valid, or the output folder cannot be used.
     """
     if not (dialect or engine):
-        raise MoeconvError(f"Say what to convert to, with --dialect ({', '.join(DIALECTS)}) or --engine.")
-    dialect_name = schema.choose(dialect, DIALECTS, "The dialect") if dialect else None
+        raise MoeconvError(f"Say what to convert to, with --dialect ({', '.join(WRITTEN_DIALECTS)}) or --engine.")
+    dialect_name = schema.choose(dialect, WRITTEN_DIALECTS, "The dialect") if dialect else None
     engine_name = schema.choose(engine, SERVING_ENGINES, "The engine") if engine else None
     options = OutputOptions(
         folder=output, overwrite=overwrite, max_shard_size=max_shard_size, include=include, dry_run=dry_run

@@ -7,7 +7,7 @@ from typing import Any
 from moeconv import schema
 from moeconv.engines.registry import SERVING_ENGINES
 from moeconv.errors import MoeconvError, require_version
-from moeconv.models.dialects.registry import DIALECTS
+from moeconv.models.dialects.registry import WRITTEN_DIALECTS
 from moeconv.numerics.formats import Format, all_formats, target_formats
 from moeconv.numerics.rounding import ROUNDINGS
 from moeconv.paths import typed_path
@@ -126,7 +126,7 @@ def _chosen_value(key: str, value: Any, what: str) -> Any:
 def _choices() -> dict[str, list[str]]:
     choices = {"format": list(target_formats())}
     choices |= dict.fromkeys(_OTHER_GROUPS, _group_formats())
-    return choices | {"dialect": list(DIALECTS), "engine": list(SERVING_ENGINES), "rounding": list(ROUNDINGS)}
+    return choices | {"dialect": WRITTEN_DIALECTS, "engine": list(SERVING_ENGINES), "rounding": list(ROUNDINGS)}
 
 
 def _group_formats() -> list[str]:

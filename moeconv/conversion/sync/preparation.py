@@ -23,7 +23,7 @@ from moeconv.errors import MoeconvError
 from moeconv.kernels.archs import parse_arch
 from moeconv.kernels.choice import packing_choice
 from moeconv.kernels.packed_mlp import PackedMlp
-from moeconv.models.dialects.registry import DIALECTS
+from moeconv.models.dialects.registry import WRITTEN_DIALECTS
 from moeconv.models.model import Model
 from moeconv.numerics.devices import choose_device
 from moeconv.numerics.rounding import CALIBRATED_ROUNDINGS, ROUNDINGS
@@ -81,7 +81,7 @@ def _usable_rounding(rounding: str | None) -> str | None:
 
 def _check_served_options(served: Model, options: SyncOptions) -> None:
     if options.dialect is not None:
-        dialect = schema.choose(str(options.dialect), DIALECTS, "The dialect")
+        dialect = schema.choose(str(options.dialect), WRITTEN_DIALECTS, "The dialect")
         if served.quantization is None:
             warn_of_no_effect(f"dialect={dialect}", "nothing is quantized")
         elif dialect != served.quantization.dialect.name:

@@ -108,6 +108,13 @@ class Dialect(ABC):
         return values
 
 
+class ReadOnlyDialect(Dialect):
+    """One that moeconv reads and never writes. It is no choice of `--dialect`, and its schemes are `read_only`."""
+
+    def declare(self, contents: Contents) -> Config:
+        raise AssertionError(f"An output was planned in {self.name}, which moeconv only reads")
+
+
 def tables(value: Any) -> list[Config]:
     """The tables in an untrusted mapping of names to tables."""
     if not isinstance(value, dict):

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from moeconv.errors import Malformed, MoeconvError
 from moeconv.models.dialects.compressed_tensors import CompressedTensors
-from moeconv.models.dialects.dialect import Config, Dialect
+from moeconv.models.dialects.dialect import Config, Dialect, ReadOnlyDialect
 from moeconv.models.dialects.mistral import MISTRAL_KEY, as_quantization_config, is_mistral_setting
 from moeconv.models.dialects.modelopt import QUANT_FILE, ModelOpt, config_in_file
 from moeconv.models.dialects.native import EXPERT_DTYPE, Native
@@ -18,6 +18,7 @@ from moeconv.storage.checkpoint import Checkpoint
 
 DialectName = Literal["native", "modelopt", "compressed-tensors"]
 DIALECTS: dict[str, Dialect] = {dialect.name: dialect for dialect in (Native(), ModelOpt(), CompressedTensors())}
+WRITTEN_DIALECTS = [name for name, dialect in DIALECTS.items() if not isinstance(dialect, ReadOnlyDialect)]
 KEY = "quantization_config"
 PACKED_METHOD = "moeconv_packed"
 # The keys, at any level of a model's config, that say how its weights are stored.
