@@ -147,7 +147,7 @@ class QuantizeRequest:
             *self.resources.notices(plan.model),
             *self.kernel.notices(),
         ]
-        if self.declined_power_of_two and not _has_float_block_scales(_main_format(plan)):
+        if self.declined_power_of_two and not _main_format(plan).coding.has_float_tiles:
             notices.append(
                 f"--no-power-of-two-scales has no effect on {plan.format}, which has no float32 block scales."
             )
@@ -158,16 +158,12 @@ def _main_format(plan: Plan) -> Format:
     return all_formats()[plan.format]
 
 
-def _has_float_block_scales(fmt: Format) -> bool:
-    return fmt.coding.scale_type == "f32"
-
-
 def _require_applicable(recipe: Recipe, plan: Plan) -> None:
     """Refuse a way of rounding that applies to none of the plan's formats."""
     formats = [mlp.format for mlp in target_mlps(plan.works).values() if mlp.format]
     formats.append(_main_format(plan))
-    if recipe.power_of_two_scales and not any(_has_float_block_scales(fmt) for fmt in formats):
-        suitable = ", ".join(name for name, fmt in target_formats().items() if _has_float_block_scales(fmt))
+    if recipe.power_of_two_scales and not any(fmt.coding.has_float_tiles for fmt in formats):
+        suitable = ", ".join(name for name, fmt in target_formats().items() if fmt.coding.has_float_tiles)
         raise MoeconvError(f"Power-of-two scales are an option of {suitable}, not of {plan.format}. Leave it out.")
     if recipe.rounding not in (None, "absmax") and not any(fmt.search for fmt in formats):
         raise MoeconvError(

@@ -61,7 +61,8 @@ def load_matrices(
         parts["block_scales"] = scales.repeat_interleave(height, 2)[:, :, : by_chunk[2]].flatten(1, 2)
         fmt = replace(fmt, coding=replace(coding, block=(1, width)))
     elif coding.scale:
-        parts["block_scales"] = load_part("block_scales", coding.scale.stored_dtype, coding.scales_shape(shape))
+        dtype = first.parts["block_scales"].dtype if coding.scale.keeps_source_dtype else coding.scale.stored_dtype
+        parts["block_scales"] = load_part("block_scales", dtype, coding.scales_shape(shape))
     if "zero_points" in first.parts:
         parts["zero_points"] = load_part("zero_points", "F32", coding.scales_shape(shape))
     return QuantizedTensor(
@@ -123,7 +124,7 @@ def matrix_pieces(
             continue
         if part == ORIGINAL_SHAPE:
             if not experts or experts.start == 0:
-                yield _shape_piece(first.shape, placed[tensor.name])
+                yield _shape_piece(first.shape, [placed[weight.parts[part].name] for weight in weights])
             continue
         values = dequantize(matrices, TORCH_DTYPES[tensor.dtype]) if part == "values" else getattr(matrices, part)
         yield _piece(weights, part, values, placed, experts)
@@ -163,10 +164,11 @@ def _piece(weights: Sequence[StoredWeight], part: str, values: Tensor, placed: P
     return _places(tensors, weights[0], experts), stored_part(weights[0], part, values)
 
 
-def _shape_piece(shape: tuple[int, ...], place: TensorInfo) -> Piece:
-    """It is written as bytes, because integers are no dtype of a weight."""
-    sizes = torch.tensor(shape, dtype=torch.int32 if place.dtype == "I32" else torch.int64)
-    return [place._replace(dtype="U8", shape=(place.nbytes,))], sizes.view(torch.uint8)
+def _shape_piece(shape: tuple[int, ...], places: list[TensorInfo]) -> Piece:
+    """It is written as bytes, because 64-bit integers are no dtype of a weight."""
+    sizes = torch.tensor(shape, dtype=torch.int32 if places[0].dtype == "I32" else torch.int64)
+    as_bytes = [place._replace(dtype="U8", shape=(place.nbytes,)) for place in places]
+    return as_bytes, sizes.repeat(len(places)).view(torch.uint8)
 
 
 def _places(tensors: list[TensorInfo], weight: StoredWeight, experts: range | None) -> list[TensorInfo]:
@@ -180,7 +182,9 @@ def _places(tensors: list[TensorInfo], weight: StoredWeight, experts: range | No
 
 
 def _with_dtype(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """Bytes keep their bits under any one-byte dtype. Wider numbers keep their values."""
+    """Bytes keep their bits under any one-byte dtype, and in int32 words. Other numbers keep their values."""
     if tensor.itemsize == dtype.itemsize == 1:
         return tensor.view(dtype)
+    if {tensor.dtype, dtype} in ({torch.int32, torch.uint8}, {torch.int32, torch.int8}):
+        return tensor.contiguous().view(dtype)
     return tensor.to(dtype)

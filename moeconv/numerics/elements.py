@@ -136,8 +136,53 @@ class Float4E2M1(Element):
         return magnitudes + [-magnitude for magnitude in magnitudes]
 
 
+class Integer(Element):
+    """A signed integer. A tie rounds to the even one."""
+
+    offset: int  # is added to a value to make its code, which wraps around within a byte
+
+    def round(self, values: Tensor) -> Tensor:
+        half_range = 2 ** (self.bits - 1)
+        return values.clamp(-half_range, half_range - 1).round_()
+
+    def encode(self, weights: Tensor, scales: Tensor | float) -> Tensor:
+        # One division for each block is much cheaper on a GPU than one for each weight.
+        values = self.round(weights * (1 / scales)).nan_to_num_(0.0)
+        return (values.int() + self.offset).byte()
+
+
+class Int4(Integer):
+    """The integers from -8 to 7, stored with an offset of 8."""
+
+    bits = 4
+    largest = 7.5  # At either end of the range, the error is then half a step, as it is everywhere else.
+    offset = 8
+    stored_dtype = "U8"
+    accepted_dtypes = ("U8",)
+    torch_dtype_name = "uint8"
+
+    def code_values(self) -> list[float]:
+        return [float(value) for value in range(-8, 8)]
+
+
+class Int8(Integer):
+    """The integers from -128 to 127, in two's complement."""
+
+    bits = 8
+    largest = 127.0  # The engines scale activations by this too.
+    offset = 0
+    stored_dtype = "I8"
+    accepted_dtypes = ("I8",)
+    torch_dtype_name = "int8"
+
+    def code_values(self) -> list[float]:
+        return [float(value) for value in (*range(128), *range(-128, 0))]
+
+
 E4M3 = Float8E4M3()
 E2M1 = Float4E2M1()
+INT4 = Int4()
+INT8 = Int8()
 
 # The keys are the names that a format's file gives as `element_type`.
-ELEMENTS: dict[str, Element] = {"e4m3": E4M3, "e2m1": E2M1}
+ELEMENTS: dict[str, Element] = {"e4m3": E4M3, "e2m1": E2M1, "int4": INT4, "int8": INT8}

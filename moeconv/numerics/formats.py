@@ -1,7 +1,7 @@
-"""The registry of formats. Each is one file in `formats/`, and code asks for its properties, not its name."""
+"""The registry of formats. Each comes from a file in `formats/`, and code asks for its properties, not its name."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any, Literal
 
@@ -41,6 +41,11 @@ class Coding:
         if self.scale is None:
             return self.element.largest
         return self.element.largest * self.scale.largest_under_global_scale
+
+    @property
+    def has_float_tiles(self) -> bool:
+        """Whether float32 scales cover parts of rows. DeepGEMM rounds such scales, unless they are powers of two."""
+        return self.scale_type == "f32" and self.block[1] > 0
 
     def block_of(self, rows: int, columns: int) -> tuple[int, int]:
         """Return the height and width of a block in such a matrix. Without block scales, it is the whole matrix."""
@@ -90,6 +95,8 @@ class Format:
     intermediate_multiple: int = 1
     calibrated: str | None = None  # the format that this one becomes when there is text to measure inputs on
     source_only: bool = False  # it is read, decoded and moved between dialects, but cannot be asked for by name
+    # By group size, the names of the formats that come from the same file. `--group-size` chooses among them.
+    group_variants: dict[int, str] = field(default_factory=dict, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         if self.activations != "unquantized" and self.activation_coding is None:
@@ -101,10 +108,30 @@ def all_formats() -> dict[str, Format]:
     """Return every format that can be read, by name."""
     files = schema.data_files("formats")
     tables = {name: schema.read_toml(path) for name, path in files.items()}
-    return {
-        name: schema.build(Format, schema.inherit(tables, name) | {"name": name}, f"{path}: ")
-        for name, path in files.items()
-    }
+    formats = {}
+    for name, path in files.items():
+        table = schema.inherit(tables, name) | {"name": name}
+        groups = table.pop("groups", {})
+        fmt = schema.build(Format, table, f"{path}: ")
+        variants = _in_other_groups(fmt, table, groups, f"{path}: groups.") if groups else [fmt]
+        formats |= {variant.name: variant for variant in variants}
+    return formats
+
+
+def _in_other_groups(fmt: Format, table: dict[str, Any], groups: dict[str, Any], where: str) -> list[Format]:
+    """Return a format and one more for each `[groups.N]` table of its file, which holds the keys that differ."""
+    variants = {fmt.coding.block[1]: fmt}
+    for key, differences in groups.items():
+        size = int(key)
+        resized = {
+            "name": f"{fmt.name}-g{size}" if size else f"{fmt.name}-channel",
+            "coding": table["coding"] | {"block": [1, size]},
+            "hidden_multiple": size or fmt.hidden_multiple,
+            "intermediate_multiple": size or fmt.intermediate_multiple,
+        }
+        variants[size] = schema.build(Format, table | resized | differences, f"{where}{key}.")
+    names = {size: variant.name for size, variant in variants.items() if not variant.source_only}
+    return [replace(variant, group_variants=names) for variant in variants.values()]
 
 
 def target_formats() -> dict[str, Format]:

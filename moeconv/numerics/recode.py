@@ -74,6 +74,8 @@ def _scales_may_stay(stacks: list[QuantizedTensor], rounding: Rounding) -> Tenso
     for stack in stacks:
         if stack.global_scale is not None:
             may_stay &= stack.global_scale == stacks[0].global_scale
+        if stack.block_scales is not None and stack.coding.scale:
+            may_stay &= stack.block_scales.dtype == stack.coding.scale.torch_dtype
         if rounding.power_of_two:
             may_stay &= (stack.multipliers().frexp().mantissa == 0.5).flatten(1).all(1)
     return may_stay

@@ -20,7 +20,7 @@ class Rounding:
     @classmethod
     def for_format(cls, fmt: Format, name: str | None = None, power_of_two: bool = False) -> "Rounding":
         """Return the rounding that `name` means for a format. One that has a search uses it unless told not to."""
-        if power_of_two and fmt.coding.scale_type == "f32":
+        if power_of_two and fmt.coding.has_float_tiles:
             return cls(power_of_two=True)
         if name == "absmax":
             return cls()

@@ -38,6 +38,7 @@ class ScaleType(ABC):
     accepted_dtypes: tuple[str, ...]  # the safetensors dtypes that other tools write
     torch_dtype_name: str
     largest_under_global_scale = 1.0  # a global scale is chosen so that the largest block's scale is this
+    keeps_source_dtype = False  # whether a source's scales are read as they are, since our dtype may not hold them
 
     @abstractmethod
     def absmax(self, block_amax: Tensor, element: Element, global_scale: Tensor) -> Tensor:
@@ -68,7 +69,7 @@ class Float32Scale(ScaleType):
     """A float32 scale. One step of a search is 1/32 of the absmax scale."""
 
     stored_dtype = "F32"
-    accepted_dtypes = ("BF16", "F16", "F32", "F8_E8M0")
+    accepted_dtypes: tuple[str, ...] = ("BF16", "F16", "F32", "F8_E8M0")
     torch_dtype_name = "float32"
 
     def absmax(self, block_amax: Tensor, element: Element, global_scale: Tensor) -> Tensor:
@@ -85,6 +86,27 @@ class Float32Scale(ScaleType):
 
     def decode(self, stored: Tensor) -> Tensor:
         return stored
+
+
+class BFloat16Scale(Float32Scale):
+    """A scale in the model's own dtype, to which the engines cast it. Codes are chosen for the rounded scale."""
+
+    stored_dtype = "BF16"
+    accepted_dtypes = ("BF16", "F16", "F32")
+    torch_dtype_name = "bfloat16"
+    keeps_source_dtype = True
+
+    def absmax(self, block_amax: Tensor, element: Element, global_scale: Tensor) -> Tensor:
+        return super().absmax(block_amax, element, global_scale).bfloat16()
+
+    def candidates(self, absmax_scales: Tensor, offsets: tuple[int, ...]) -> Tensor:
+        return super().candidates(absmax_scales.float(), offsets).bfloat16()
+
+    def divisors(self, stored: Tensor) -> Tensor:
+        return stored.float()
+
+    def decode(self, stored: Tensor) -> Tensor:
+        return stored.float()
 
 
 class ByteScale(ScaleType):
@@ -156,7 +178,12 @@ class E4M3Scale(ByteScale):
 
 
 # The keys are the names that a format's file gives as `scale_type`.
-SCALE_TYPES: dict[str, ScaleType] = {"f32": Float32Scale(), "e8m0": E8M0Scale(), "e4m3": E4M3Scale()}
+SCALE_TYPES: dict[str, ScaleType] = {
+    "f32": Float32Scale(),
+    "bf16": BFloat16Scale(),
+    "e8m0": E8M0Scale(),
+    "e4m3": E4M3Scale(),
+}
 
 
 def ceil_log2(values: Tensor) -> Tensor:

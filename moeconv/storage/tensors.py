@@ -19,6 +19,7 @@ TORCH_DTYPES = {
     "F8_E8M0": torch.float8_e8m0fnu,
     "U8": torch.uint8,
     "I8": torch.int8,
+    "I32": torch.int32,
 }
 CPU = torch.device("cpu")
 

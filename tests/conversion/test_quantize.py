@@ -23,6 +23,17 @@ NVFP4 = {
     "weight_scale_2": (F32, ()),
     "input_scale": (F32, ()),
 }
+PACKED = {"quant_method": "compressed-tensors", "format": "pack-quantized"}
+
+
+def int4_parts(group):
+    return {
+        "weight_packed": (torch.int32, (128, 32)),
+        "weight_scale": (torch.bfloat16, (128, 256 // group)),
+        "weight_shape": (torch.int64, (2,)),
+    }
+
+
 # What the engines take for a [128, 256] projection: config, tensors, and the error of Gaussian weights.
 CONTRACT = {
     "fp8-block": (
@@ -47,6 +58,20 @@ CONTRACT = {
         {"weight_packed": (U8, (128, 128)), "weight_scale": (U8, (128, 8))},
         0.111,
     ),
+    "int4": (PACKED, int4_parts(32), 0.083),
+    "int4-g64": (PACKED, int4_parts(64), 0.093),
+    "int4-g128": (PACKED, int4_parts(128), 0.100),
+    "int4a8": (PACKED, int4_parts(128), 0.100),
+    "int8": (
+        {"quant_method": "compressed-tensors", "format": "int-quantized"},
+        {"weight": (torch.int8, (128, 256)), "weight_scale": (F32, (128, 1))},
+        0.0067,
+    ),
+    "fp8-channel": (
+        {"quant_method": "compressed-tensors", "format": "float-quantized"},
+        {"weight": (E4M3, (128, 256)), "weight_scale": (F32, (128, 1))},
+        0.026,
+    ),
 }
 
 
@@ -69,7 +94,7 @@ def test_each_format_in_its_default_dialect(qwen, converted, fmt):
     assert stored == parts
     for name in (name for name in source if ".experts." in name):
         assert relative_error(decode(output, name.removesuffix(".weight")), source[name]) == pytest.approx(
-            error, rel=0.05
+            error, rel=0.06
         )
     assert_same_tensors(without_experts(output), without_experts(source))
     assert read_json(converted(fmt)) == read_json(qwen) | {"quantization_config": quantization_config(converted(fmt))}

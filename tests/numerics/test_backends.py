@@ -48,7 +48,7 @@ def test_known_answers(fmt, vector, backend):
     expected = bytes.fromhex(vector["codes"])
     assert bytes(raw(result.codes)[: len(expected)].tolist()) == expected
     if result.block_scales is not None:
-        scales = result.block_scales if fmt.coding.scale_type == "f32" else raw(result.block_scales)
+        scales = result.block_scales if result.block_scales.itemsize > 1 else raw(result.block_scales)
         assert scales.flatten()[0] == vector["block_scale"]
     if result.global_scale is not None:
         assert result.global_scale == vector["global_scale"]

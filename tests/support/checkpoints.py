@@ -116,6 +116,8 @@ def decode(tensors, module):
         exponent, mantissa = nibbles >> 1 & 3, nibbles & 1
         values = torch.where(exponent == 0, mantissa / 2, (1 + mantissa / 2) * 2.0 ** (exponent - 1)).double()
         values *= 1 - 2 * (nibbles >> 3)
+    elif codes.dtype == torch.int32:
+        values = (torch.stack([codes >> shift & 15 for shift in range(0, 32, 4)], -1).flatten(-2) - 8).double()
     else:
         values = codes.double()
     scale = part.get("weight_scale_inv", part.get("weight_scale", torch.ones(())))

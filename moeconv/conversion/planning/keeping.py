@@ -29,7 +29,7 @@ def keep_in_place(
         stored = {model.weights[name].format for name in assignment.fused.weights}
         if assignment.entry and not assignment.fused.is_routed and stored != {assignment.format}:
             return None
-    if model.quantization.power_of_two and recipe.power_of_two_scales is False and fmt.coding.scale_type == "f32":
+    if model.quantization.power_of_two and recipe.power_of_two_scales is False and fmt.coding.has_float_tiles:
         return None  # the config would promise what the new scales are not
 
     in_groups = {name for assignment in assignments for name in assignment.fused.weights}

@@ -252,7 +252,7 @@ def _uses_powers_of_two(model: Model, recipe: Recipe, assignments: list[Assignme
     """DeepGEMM rounds any other float32 block scales again at load, so powers of two are the default."""
     if recipe.power_of_two_scales is not None:
         return recipe.power_of_two_scales
-    affected = [item for item in assignments if item.format and item.format.coding.scale_type == "f32"]
+    affected = [item for item in assignments if item.format and item.format.coding.has_float_tiles]
     if any(model.weights[item.fused.weights[0]].format == item.format for item in affected):
         # Keeping the source's codes is exact, and changing their scales would be a second rounding of our own.
         return model.quantization is not None and model.quantization.power_of_two

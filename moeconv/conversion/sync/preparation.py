@@ -133,6 +133,6 @@ def _packed_as_asked(model: Model, targets: Targets, options: SyncOptions) -> Ta
 def _check_targets(targets: Targets, rounding: str | None, options: SyncOptions) -> None:
     if rounding == "search" and not any(fmt.search for fmt in targets.formats):
         warn_of_no_effect("rounding=search", "only the 4-bit formats search for their scales")
-    if options.power_of_two_scales and not any(fmt.coding.scale_type == "f32" for fmt in targets.formats):
+    if options.power_of_two_scales and not any(fmt.coding.has_float_tiles for fmt in targets.formats):
         warn_of_no_effect("power_of_two_scales", "no weight has float32 block scales")
     require_sendable(targets)

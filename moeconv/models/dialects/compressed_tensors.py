@@ -69,7 +69,7 @@ class CompressedTensors(Dialect):
             groups[f"group_{number}"] = {
                 "targets": [_target(module) for module in modules] if is_mixed else ["Linear"],
                 "format": scheme.config["format"],
-                "weights": _arguments(scheme.config["weights"]),
+                "weights": _weight_arguments(scheme),
                 "input_activations": _arguments(scheme.config.get("input_activations")),
             }
         formats = {scheme.config["format"] for scheme in contents.modules}
@@ -98,12 +98,24 @@ class CompressedTensors(Dialect):
 
 def _group_declares(group: Config, scheme: StorageScheme) -> bool:
     weights, inputs = group.get("weights"), group.get("input_activations")
-    wanted = _USUAL_ARGUMENTS | scheme.config["weights"]
+    wanted = _weight_arguments(scheme)
     if not isinstance(weights, dict) or weights.get("type") != wanted["type"]:
         return False
     same_weights = all(weights.get(key) == wanted[key] for key in _IDENTITY if key in wanted)
+    if wanted["type"] == "int" and not _has_same_integers(weights, inputs, scheme):
+        return False
     has_static_inputs = isinstance(inputs, dict) and inputs.get("dynamic") is not True
     return same_weights and has_static_inputs == (scheme.format.activations == "static")
+
+
+def _has_same_integers(weights: Config, inputs: Any, scheme: StorageScheme) -> bool:
+    """The same integer codes make another format with zero points, or with another type of activations."""
+    if weights.get("symmetric", True) != _weight_arguments(scheme)["symmetric"]:
+        return False
+    wanted_inputs = _arguments(scheme.config.get("input_activations"))
+    if wanted_inputs is None or not isinstance(inputs, dict):
+        return wanted_inputs is None and not inputs
+    return all(inputs.get(key) == wanted_inputs[key] for key in ("type", "num_bits"))
 
 
 def _is_folded(transforms: Any) -> bool:
@@ -116,6 +128,14 @@ def _is_folded(transforms: Any) -> bool:
         if not all(isinstance(step, dict) and step.get("location") in _FOLDED_LOCATIONS for step in steps):
             return False
     return bool(schemes)
+
+
+def _weight_arguments(scheme: StorageScheme) -> Config:
+    """The group size comes from the format, so that one scheme serves a format in all of its group sizes."""
+    arguments: Config = _USUAL_ARGUMENTS | scheme.config["weights"]
+    if arguments["strategy"] == "group":
+        arguments["group_size"] = scheme.format.coding.block[1]
+    return arguments
 
 
 def _arguments(particular: Config | None) -> Config | None:

@@ -3,12 +3,10 @@
 import math
 from collections.abc import Mapping
 
-from moeconv.models.dialects.row_major import stored_dtype
+from moeconv.models.dialects.row_major import OPTIONAL_PARTS, stored_dtype
 from moeconv.models.dialects.scheme import ORIGINAL_SHAPE, SCALARS, OwnStack, StorageScheme
 from moeconv.models.dialects.stored import StoredWeight
 from moeconv.storage.header import FLOAT_DTYPES, TensorInfo
-
-_OPTIONAL_PARTS = ("input_scale", ORIGINAL_SHAPE)
 
 
 def tensors(scheme: StorageScheme, stack: OwnStack, name: str, shape: tuple[int, ...]) -> dict[str, TensorInfo]:
@@ -43,7 +41,7 @@ def recognize(
     parts = {}
     for part, expected in tensors(scheme, stack, codes.name, shape).items():
         found = stored.get(expected.name)
-        if found is None and part in _OPTIONAL_PARTS:
+        if found is None and part in OPTIONAL_PARTS:
             continue
         if found is None or not _fits(part, found, expected):
             return None

@@ -3,12 +3,16 @@
 import math
 from collections.abc import Mapping
 
-from moeconv.models.dialects.scheme import SCALARS, StorageScheme
+from moeconv.models.dialects.scheme import ORIGINAL_SHAPE, SCALARS, StorageScheme
 from moeconv.models.dialects.stored import StoredWeight
 from moeconv.storage.header import FLOAT_DTYPES, TensorInfo
 
 # Tools use both names for block scales, whichever their dialect has. `verify` reports the wrong one.
 BLOCK_SCALE_SUFFIXES = ("weight_scale", "weight_scale_inv")
+# A weight can be decoded without these.
+OPTIONAL_PARTS = ("input_scale", ORIGINAL_SHAPE)
+# Codes of this dtype hold our bytes, four to a little-endian word.
+_WORDS = "I32"
 
 
 def tensors(
@@ -37,9 +41,10 @@ def stored_dtype(scheme: StorageScheme, part: str) -> str:
 
 
 def recognize(scheme: StorageScheme, codes: TensorInfo, tensors: Mapping[str, TensorInfo]) -> StoredWeight | None:
-    """The weight that has these codes, or None unless all of its parts are there. Input scales may be absent."""
+    """The weight that has these codes, or None unless all the parts that it needs are there."""
     coding, suffix = scheme.format.coding, scheme.suffixes["codes"]
-    if codes.dtype not in coding.element.accepted_dtypes or 0 in codes.shape:
+    accepted = (_WORDS,) if scheme.dtypes.get("codes") == _WORDS else coding.element.accepted_dtypes
+    if codes.dtype not in accepted or 0 in codes.shape:
         return None
 
     stored_shape = codes.shape
@@ -59,7 +64,7 @@ def recognize(scheme: StorageScheme, codes: TensorInfo, tensors: Mapping[str, Te
     else:
         return None
 
-    shape = (*stored_shape[:-1], stored_shape[-1] * 8 // coding.element.bits)
+    shape = (*stored_shape[:-1], stored_shape[-1] * _bytes_per_item(scheme) * coding.element.codes_per_byte)
     block_height, block_width = coding.block_of(*shape[-2:])
     if coding.block and block_height == 1 and shape[-1] % block_width:
         return None
@@ -88,20 +93,26 @@ def _find_parts(
             found = _find_part(scheme, part, f"{parent}.", shape, tensors)
         if found:
             parts[part] = found
-        elif part != "input_scale":
+        elif part not in OPTIONAL_PARTS:
             return None
     return parts
 
 
 def _part_shape(scheme: StorageScheme, part: str, shape: tuple[int, ...]) -> tuple[int, ...]:
     coding = scheme.format.coding
+    if part == ORIGINAL_SHAPE:
+        return (len(shape),)
     if part != "codes":
         return coding.scales_shape(shape)
     codes_shape = coding.codes_shape(shape)
     if not scheme.stacked:
-        return codes_shape
+        return (*codes_shape[:-1], codes_shape[-1] // _bytes_per_item(scheme))
     blocks = coding.scales_shape(shape)[-1]
     return (*codes_shape[:-1], blocks, codes_shape[-1] // blocks)
+
+
+def _bytes_per_item(scheme: StorageScheme) -> int:
+    return 4 if scheme.dtypes.get("codes") == _WORDS else 1
 
 
 def _find_part(
@@ -123,6 +134,8 @@ def _fits(scheme: StorageScheme, part: str, tensor: TensorInfo, shape: tuple[int
     if part in SCALARS:
         matrices = math.prod(shape[:-2])
         return tensor.dtype in FLOAT_DTYPES and math.prod(tensor.shape) in (1, matrices)
+    if part == ORIGINAL_SHAPE:
+        return tensor.dtype in ("I32", "I64") and tensor.shape == (len(shape),)
     coding = scheme.format.coding
     accepted: tuple[str, ...] = (stored_dtype(scheme, part),)
     if part == "block_scales" and coding.scale:
