@@ -33,6 +33,9 @@ dialect = together(
     click.option("--dialect", metavar="native|modelopt|compressed-tensors", help="The names and config to write."),
     click.option("--engine", metavar="|".join(SERVING_ENGINES), help="Choose a dialect that this engine loads."),
 )
+kv_cache = click.option(
+    "--kv-cache", metavar="fp8|bf16", help="Declare an FP8 KV cache, or drop the source's. By default that one is kept."
+)
 arch = click.option("--arch", metavar="sm90|sm100|sm120", help="The GPU architecture. By default this machine's.")
 validate = click.option(
     "--validate",

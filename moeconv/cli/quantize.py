@@ -35,6 +35,7 @@ from moeconv.numerics.formats import target_formats
     default=None,
     help="For fp8-block: scales that DeepGEMM does not round again. They are the default.",
 )
+@options.kv_cache
 @options.output
 @click.option(
     "--keep-source/--no-keep-source", default=None, help="Whether shards fetched from the Hub stay in its cache."

@@ -39,6 +39,7 @@ def quantize(
     engine: EngineName | None = None,
     rounding: RoundingName | None = None,
     power_of_two_scales: bool | None = None,
+    kv_cache: str | None = None,
     calibration: str | Path | None = None,
     samples: int | None = None,
     sequence_length: int | None = None,
@@ -79,6 +80,8 @@ def quantize(
         engine: The engine that must load the output. It decides the dialect if that is left open.
         rounding: How 4-bit formats are rounded. The default is "search", or "gptq" with calibration.
         power_of_two_scales: Whether float32 block scales are rounded up to powers of two. By default they are.
+        kv_cache: "fp8" declares an FP8 KV cache, whose scales calibration measures, and "bf16" drops the source's.
+            By default the source's is carried over.
         calibration: A file of plain text or JSONL, or a data set on the Hub, as `owner/name[:config[:split]]`.
         samples: How many sequences of the text to use. The default is 32.
         sequence_length: The tokens in each sequence. The default is 512.
@@ -132,6 +135,7 @@ def quantize(
         engine=engine,
         rounding=rounding,
         power_of_two_scales=power_of_two_scales,
+        kv_cache=kv_cache,
     )
     is_shared = distributed and launched_as_ranks()
     resources = Resources(job_device(device, backend, local_rank() if is_shared else None), max_memory, keep_source)
@@ -145,6 +149,7 @@ def quantize(
         engine=engine,
         rounding=rounding,
         power_of_two_scales=power_of_two_scales,
+        kv_cache=kv_cache,
         calibration=calibration,
         samples=samples,
         sequence_length=sequence_length,

@@ -16,6 +16,7 @@ RECIPE_VERSION = 1
 # These two may stand in place of a format's name for any group but the routed experts.
 SAME = "same"
 UNQUANTIZED = "bf16"
+KV_CACHES = ("fp8", UNQUANTIZED)
 _OTHER_GROUPS = ("shared_experts", "attention", "dense")
 # The fields of `Recipe` that are no keys of a recipe's file.
 _NOT_KEYS = ("origin", "calibrated")
@@ -46,6 +47,7 @@ class Recipe:
     engine: str | None = None
     rounding: str | None = None
     power_of_two_scales: bool | None = None  # None leaves it to the planner
+    kv_cache: str | None = None  # None carries the source's over
 
     def settings(self) -> dict[str, Any]:
         """The version, and the keys that decide the output and differ from their defaults."""
@@ -124,7 +126,7 @@ def _chosen_value(key: str, value: Any, what: str) -> Any:
 
 
 def _choices() -> dict[str, list[str]]:
-    choices = {"format": list(target_formats())}
+    choices = {"format": list(target_formats()), "kv_cache": list(KV_CACHES)}
     choices |= dict.fromkeys(_OTHER_GROUPS, _group_formats())
     return choices | {"dialect": WRITTEN_DIALECTS, "engine": list(SERVING_ENGINES), "rounding": list(ROUNDINGS)}
 
