@@ -1,8 +1,8 @@
-"""Granite with its experts rounded to NVFP4 by another tool, saved decoded for `tests.benchmarks.accuracy`.
+"""Granite with its experts rounded by another tool, saved decoded for `tests.benchmarks.accuracy`.
 
-python -m tests.benchmarks.peers_accuracy SOURCE TEXT OUTPUT SETTING
+python -m tests.benchmarks.peers_accuracy SOURCE TEXT OUTPUT SETTING [GROUP_SIZE]
 
-SETTING is a key of LLM_COMPRESSOR or MODELOPT.
+SETTING is a key of LLM_COMPRESSOR or MODELOPT. The format is NVFP4, or with GROUP_SIZE llm-compressor's W4A16.
 """
 
 import copy
@@ -19,6 +19,8 @@ from moeconv.models.runner.texts import load_tokenizer, token_rows
 from moeconv.numerics.elements import E2M1
 
 LLM_COMPRESSOR = {
+    "llm-compressor": ("QuantizationModifier", "memoryless_minmax"),
+    "llm-compressor-mse": ("QuantizationModifier", "memoryless_mse"),
     "llm-compressor-gptq": ("GPTQModifier", "memoryless_minmax"),
     "llm-compressor-imatrix-gptq": ("GPTQModifier", "imatrix_mse"),
     "llm-compressor-imatrix": ("QuantizationModifier", "imatrix_mse"),
@@ -79,29 +81,33 @@ def by_modelopt(model, rows, setting):
     return lambda linear: linear.weight_quantizer(linear.weight)
 
 
-def by_llm_compressor(model, rows, setting):
+def by_llm_compressor(model, rows, setting, group_size):
     from compressed_tensors.quantization import fake_quantize, preset_name_to_scheme
     from llmcompressor import oneshot
     from llmcompressor.modifiers import quantization
 
     modifier, observer = LLM_COMPRESSOR[setting]
-    scheme = preset_name_to_scheme("NVFP4A16", ["re:.*experts.*_proj$"])
+    scheme = preset_name_to_scheme("W4A16" if group_size else "NVFP4A16", ["re:.*experts.*_proj$"])
     scheme.weights.observer = observer
-    batches = torch.utils.data.DataLoader([{"input_ids": row} for row in rows], batch_size=8)
-    oneshot(
-        model=model,
-        dataset=batches,
-        recipe=getattr(quantization, modifier)(config_groups={"experts": scheme}),
-        pipeline="sequential",
-        sequential_targets=["GraniteMoeDecoderLayer"],
-    )
-    return lambda linear: fake_quantize(
-        linear.weight, linear.weight_scale, None, scheme.weights, global_scale=linear.weight_global_scale
-    )
+    if group_size:
+        scheme.weights.group_size = int(group_size)
+    recipe = getattr(quantization, modifier)(config_groups={"experts": scheme})
+    if modifier == "GPTQModifier" or observer == "imatrix_mse":
+        batches = torch.utils.data.DataLoader([{"input_ids": row} for row in rows], batch_size=8)
+        layers = ["GraniteMoeDecoderLayer"]
+        oneshot(model=model, dataset=batches, recipe=recipe, pipeline="sequential", sequential_targets=layers)
+    else:
+        oneshot(model=model, recipe=recipe)
+
+    def decode(linear):
+        global_scale = getattr(linear, "weight_global_scale", None)
+        return fake_quantize(linear.weight, linear.weight_scale, None, scheme.weights, global_scale=global_scale)
+
+    return decode
 
 
 @torch.no_grad()
-def main(source, text, output, setting):
+def main(source, text, output, setting, group_size=None):
     source = open_model(source)
     output = Path(output)
     model = Headless.from_pretrained(source.folder, dtype=torch.float32)
@@ -110,8 +116,11 @@ def main(source, text, output, setting):
     for block in blocks:
         block.experts = LinearExperts(block.experts)
     rows = token_rows(text, load_tokenizer(source), 32, 512)
-    quantize = by_modelopt if setting in MODELOPT else by_llm_compressor
-    decode = quantize(model, rows, setting)  # from a Linear to its rounded weight
+    # Either tool gives a function from a Linear to its rounded weight.
+    if setting in MODELOPT:
+        decode = by_modelopt(model, rows, setting)
+    else:
+        decode = by_llm_compressor(model, rows, setting, group_size)
 
     tensors = load_file(source.folder / "model.safetensors")
     for (_, mlp), block in zip(source.routed, blocks, strict=True):
