@@ -9,10 +9,18 @@ from moeconv.cli import options
 from moeconv.cli.summary import run_job
 from moeconv.numerics.formats import target_formats
 
+_GROUP_FORMAT = "FORMAT|same|bf16"
+
 
 @click.command()
 @options.source
 @click.option("--format", metavar="FORMAT", help=f"Of the routed experts: {', '.join(target_formats())}.")
+@click.option(
+    "--group-size", type=int, metavar="32|64|128", help="For int4: the weights under one scale. By default 32."
+)
+@click.option("--attention", metavar=_GROUP_FORMAT, help="The format of attention's projections.")
+@click.option("--shared-experts", metavar=_GROUP_FORMAT, help="The format of the shared experts.")
+@click.option("--dense", metavar=_GROUP_FORMAT, help="The format of the MLPs in layers without experts.")
 @click.option(
     "--recipe", metavar="NAME|FILE", help="A preset from `moeconv recipes`, or a TOML file. Flags override it."
 )
@@ -20,7 +28,7 @@ from moeconv.numerics.formats import target_formats
 @click.option(
     "--rounding",
     metavar="absmax|search|weighted|gptq",
-    help="For 4-bit formats. By default `search`, or `gptq` with --calibration.",
+    help="By default the format's best: `gptq` with --calibration, else `search` or `absmax`.",
 )
 @click.option(
     "--calibration", metavar="FILE|DATASET", help="Plain text, JSONL, or a Hub data set as owner/name[:config[:split]]."

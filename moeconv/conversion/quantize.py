@@ -34,6 +34,10 @@ def quantize(
     output: str | Path | None = None,
     *,
     format: str | None = None,
+    group_size: int | None = None,
+    attention: str | None = None,
+    shared_experts: str | None = None,
+    dense: str | None = None,
     recipe: str | Path | None = None,
     dialect: DialectName | None = None,
     engine: EngineName | None = None,
@@ -75,10 +79,15 @@ def quantize(
         model: A folder that holds a checkpoint, or the id of a model on the Hub.
         output: The folder to write. By default it is a new one here, named after the model.
         format: The format of the routed experts, such as "nvfp4". It may come from the recipe instead.
+        group_size: For "int4", the weights under one scale: 32, 64 or 128. The default is 32, the most accurate.
+        attention: The format of attention's projections, "same" as the routed experts', or "bf16".
+        shared_experts: Likewise for the shared experts.
+        dense: Likewise for the MLPs of layers that have no experts.
         recipe: The name of a preset, or the path of a TOML file. The other arguments override it.
         dialect: The tensor names and config to write. By default, those that the most engines load.
         engine: The engine that must load the output. It decides the dialect if that is left open.
-        rounding: How 4-bit formats are rounded. The default is "search", or "gptq" with calibration.
+        rounding: How scales and codes are chosen. The default is the best that the format has: "gptq" with
+            calibration, and otherwise "search" or "absmax".
         power_of_two_scales: Whether float32 block scales are rounded up to powers of two. By default they are.
         kv_cache: "fp8" declares an FP8 KV cache, whose scales calibration measures, and "bf16" drops the source's.
             By default the source's is carried over.
@@ -131,6 +140,10 @@ def quantize(
     settings = load_recipe(
         recipe,
         format=format,
+        group_size=group_size,
+        attention=attention,
+        shared_experts=shared_experts,
+        dense=dense,
         dialect=dialect,
         engine=engine,
         rounding=rounding,
@@ -144,6 +157,10 @@ def quantize(
         "quantize",
         model,
         format=format,
+        group_size=group_size,
+        attention=attention,
+        shared_experts=shared_experts,
+        dense=dense,
         recipe=recipe,
         dialect=dialect,
         engine=engine,

@@ -17,7 +17,7 @@ from moeconv.models.model import Model
 from moeconv.numerics.backends import BACKENDS
 from moeconv.numerics.formats import Format, all_formats, target_formats
 from moeconv.numerics.quantizer import Quantizer
-from moeconv.numerics.rounding import CALIBRATED_ROUNDINGS
+from moeconv.numerics.rounding import CALIBRATED_ROUNDINGS, roundings_of
 from moeconv.progress import Progress
 from moeconv.storage.output import Output
 from moeconv.storage.side_files import CHOSEN_RECIPE
@@ -53,7 +53,7 @@ class QuantizeRequest:
     @property
     def folder_suffix(self) -> str:
         """What follows the model's name in the name of the default output folder."""
-        return f"{self.recipe.format}-packed" if self.kernel.packed else str(self.recipe.format)
+        return f"{self.recipe.label}-packed" if self.kernel.packed else self.recipe.label
 
     def make_job(self, source: Model, ranks: Ranks) -> Job:
         plan, quantization = self._plan(source)
@@ -107,7 +107,7 @@ class QuantizeRequest:
             return without_text
         if self.recipe.rounding:
             return self.recipe.rounding
-        return _DEFAULT_CALIBRATED_ROUNDING if fmt.search and quantizer.can_search else without_text
+        return _DEFAULT_CALIBRATED_ROUNDING if fmt.fits_to_text and quantizer.can_search else without_text
 
     def _with_text(self, plan: Plan, quantization: Quantization) -> tuple[Plan, Quantization]:
         """Load the text and apply --target-bits. The result has no calibration if its plan has no use for one."""
@@ -165,7 +165,8 @@ def _require_applicable(recipe: Recipe, plan: Plan) -> None:
     if recipe.power_of_two_scales and not any(fmt.coding.has_float_tiles for fmt in formats):
         suitable = ", ".join(name for name, fmt in target_formats().items() if fmt.coding.has_float_tiles)
         raise MoeconvError(f"Power-of-two scales are an option of {suitable}, not of {plan.format}. Leave it out.")
-    if recipe.rounding not in (None, "absmax") and not any(fmt.search for fmt in formats):
+    if recipe.rounding and not any(recipe.rounding in roundings_of(fmt) for fmt in formats):
+        suitable = " or ".join(roundings_of(_main_format(plan)))
         raise MoeconvError(
-            f"{plan.format} is rounded by absmax only, not by {recipe.rounding}. Leave out the rounding."
+            f"{plan.format} is rounded by {suitable} only, not by {recipe.rounding}. Leave out the rounding."
         )

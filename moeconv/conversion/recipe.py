@@ -37,6 +37,7 @@ class Recipe:
     version: int = RECIPE_VERSION
     description: str = ""
     format: str | None = None  # of the routed experts
+    group_size: int | None = None  # for the formats that come in several
     shared_experts: str | None = None
     attention: str | None = None
     dense: str | None = None
@@ -71,9 +72,17 @@ class Recipe:
         if name == UNQUANTIZED:
             return None
         fmt = target_formats()[str(self.format) if name == SAME else name]
+        if self.group_size is not None and fmt.takes_group_size:
+            fmt = all_formats()[fmt.group_variants[self.group_size]]
         if self.calibrated and fmt.calibrated:
             return all_formats()[fmt.calibrated]
         return fmt
+
+    @property
+    def label(self) -> str:
+        """The routed experts' format with its group size, as the default output folder is named."""
+        fmt = replace(self, calibrated=False).format_named(SAME)
+        return fmt.name if fmt else UNQUANTIZED
 
 
 def presets() -> dict[str, Recipe]:
@@ -89,7 +98,30 @@ def load_recipe(recipe: str | Path | None, **flags: Any) -> Recipe:
             result = replace(result, **{key: _chosen_value(key, value, f"The {key}")})
     if result.format is None:
         raise MoeconvError(f"Choose a format with --format or in the recipe: {', '.join(target_formats())}.")
+    _check_group_size(result)
     return result
+
+
+def _check_group_size(recipe: Recipe) -> None:
+    """The size must be a choice of each format that has one, or else be the size that the routed experts have."""
+    size = recipe.group_size
+    if size is None:
+        return
+    formats = target_formats()
+    names = [recipe.format, *(getattr(recipe, group) for group in _OTHER_GROUPS)]
+    names += [override.format for override in recipe.overrides]
+    resizable = [formats[name] for name in names if name in formats and formats[name].takes_group_size]
+    for fmt in resizable:
+        if size not in fmt.group_variants:
+            sizes = ", ".join(map(str, sorted(fmt.group_variants)))
+            raise MoeconvError(f"{recipe.origin}: {fmt.name} has no group size of {size!r}. Choose from: {sizes}.")
+    main = formats[str(recipe.format)]
+    if not resizable and (not size or main.coding.block != (1, size)):
+        suitable = ", ".join(name for name, fmt in formats.items() if fmt.takes_group_size)
+        raise MoeconvError(
+            f"{recipe.origin}: the group size is an option of {suitable}, and that of {main.name} is fixed. "
+            "Leave it out."
+        )
 
 
 def _preset_or_file(recipe: str | Path) -> Recipe:

@@ -124,7 +124,7 @@ def matrix_pieces(
             continue
         if part == ORIGINAL_SHAPE:
             if not experts or experts.start == 0:
-                yield _shape_piece(first.shape, [placed[weight.parts[part].name] for weight in weights])
+                yield _shape_piece(first, [placed[weight.parts[part].name] for weight in weights])
             continue
         values = dequantize(matrices, TORCH_DTYPES[tensor.dtype]) if part == "values" else getattr(matrices, part)
         yield _piece(weights, part, values, placed, experts)
@@ -154,6 +154,13 @@ def stored_part(weight: StoredWeight, part: str, values: Tensor) -> Tensor:
     return _with_dtype(values, TORCH_DTYPES[weight.parts[part].dtype])
 
 
+def original_shapes(weight: StoredWeight, count: int, device: torch.device) -> Tensor:
+    """The part that repeats the unquantized shape, for `count` weights like this one."""
+    dtype = torch.int32 if weight.parts[ORIGINAL_SHAPE].dtype == "I32" else torch.int64
+    # Without `non_blocking`, the copy would wait for all that the GPU has yet to do.
+    return torch.tensor(weight.shape, dtype=dtype).repeat(count, 1).to(device, non_blocking=True)
+
+
 def _holds_exponents_as_floats(weight: StoredWeight, part: str) -> bool:
     is_exponent = part == "block_scales" and weight.format is not None and weight.format.coding.scale_type == "e8m0"
     return is_exponent and weight.parts[part].dtype in FLOAT_DTYPES
@@ -164,11 +171,10 @@ def _piece(weights: Sequence[StoredWeight], part: str, values: Tensor, placed: P
     return _places(tensors, weights[0], experts), stored_part(weights[0], part, values)
 
 
-def _shape_piece(shape: tuple[int, ...], places: list[TensorInfo]) -> Piece:
+def _shape_piece(weight: StoredWeight, places: list[TensorInfo]) -> Piece:
     """It is written as bytes, because 64-bit integers are no dtype of a weight."""
-    sizes = torch.tensor(shape, dtype=torch.int32 if places[0].dtype == "I32" else torch.int64)
     as_bytes = [place._replace(dtype="U8", shape=(place.nbytes,)) for place in places]
-    return as_bytes, sizes.repeat(len(places)).view(torch.uint8)
+    return as_bytes, original_shapes(weight, len(places), CPU).view(torch.uint8)
 
 
 def _places(tensors: list[TensorInfo], weight: StoredWeight, experts: range | None) -> list[TensorInfo]:

@@ -91,6 +91,7 @@ class Format:
     vectors: tuple[Any, ...] = field(default=(), compare=False, repr=False)  # known answers for the encoders
     activation_coding: Coding | None = field(default=None, repr=False)  # of `[tokens, width]`, unless unquantized
     search: Search | None = None
+    gptq_without_search: bool = False  # GPTQ suits it, though a search for scales would gain too little
     hidden_multiple: int = 1
     intermediate_multiple: int = 1
     calibrated: str | None = None  # the format that this one becomes when there is text to measure inputs on
@@ -101,6 +102,16 @@ class Format:
     def __post_init__(self) -> None:
         if self.activations != "unquantized" and self.activation_coding is None:
             raise MoeconvError(f"The format {self.name} has {self.activations} activations. Add `activation_coding`.")
+
+    @property
+    def fits_to_text(self) -> bool:
+        """Whether GPTQ suits it."""
+        return self.search is not None or self.gptq_without_search
+
+    @property
+    def takes_group_size(self) -> bool:
+        """Whether its name leaves the group size open. The name of a variant, such as `int4-g64`, does not."""
+        return self.name == next(iter(self.group_variants.values()), None)
 
 
 @cache

@@ -21,6 +21,8 @@ from moeconv.numerics.tensor import QuantizedTensor, as_integers
 
 # A panel of at least this many columns takes the errors of all earlier panels in a single product.
 _PANEL_COLUMNS = 128
+# Likewise for a stretch of a wide block, so that no single column has to read the errors of many.
+_STRETCH_COLUMNS = 32
 
 
 @dataclass(frozen=True)
@@ -104,6 +106,16 @@ def _round_columns(
         """Add to the targets of the columns `taking` their shares of the errors of the columns `giving`."""
         return torch.baddbmm(targets, carry[:, taking, giving], errors[:, giving])
 
+    def round_block(block_targets: Tensor, block_start: int, divisors: Tensor) -> None:
+        for index, stretch_targets in enumerate(block_targets.split(_STRETCH_COLUMNS, 1)):
+            start = block_start + index * _STRETCH_COLUMNS
+            stretch = slice(start, start + stretch_targets.shape[1])
+            stretch_targets = with_errors(stretch_targets, stretch, slice(block_start, start))
+            for column, targets in enumerate(stretch_targets.split(1, 1), start):
+                targets = with_errors(targets, slice(column, column + 1), slice(start, column))[:, 0]
+                rounded[:, column] = search.element.round(targets.div_(divisors))
+                errors[:, column] = torch.addcmul(source[:, column], rounded[:, column], divisors, value=-1)
+
     for panel_start in range(0, columns, panel_width):
         panel = slice(panel_start, panel_start + panel_width)
         panel_targets = with_errors(source[:, panel], panel, slice(0, panel_start))
@@ -113,10 +125,7 @@ def _round_columns(
             block_targets = with_errors(block_targets, block, slice(panel_start, block_start))
             stored_scales, divisors = search.best_scales(block_targets, importance[:, block])
             scales.append(stored_scales)
-            for column, targets in enumerate(block_targets.split(1, 1), block_start):
-                targets = with_errors(targets, slice(column, column + 1), slice(block_start, column))[:, 0]
-                rounded[:, column] = search.element.round(targets.div_(divisors))
-                errors[:, column] = torch.addcmul(source[:, column], rounded[:, column], divisors, value=-1)
+            round_block(block_targets, block_start, divisors)
     return rounded, torch.stack(scales, 1)
 
 

@@ -10,6 +10,13 @@ ROUNDINGS: tuple[RoundingName, ...] = get_args(RoundingName)
 CALIBRATED_ROUNDINGS: tuple[RoundingName, ...] = ("weighted", "gptq")
 
 
+def roundings_of(fmt: Format) -> list[RoundingName]:
+    """Return the roundings that suit a format."""
+    if fmt.search:
+        return list(ROUNDINGS)
+    return ["absmax", "gptq"] if fmt.fits_to_text else ["absmax"]
+
+
 @dataclass(frozen=True)
 class Rounding:
     """How a back end chooses block scales, from the weights alone."""
@@ -20,7 +27,7 @@ class Rounding:
     @classmethod
     def for_format(cls, fmt: Format, name: str | None = None, power_of_two: bool = False) -> "Rounding":
         """Return the rounding that `name` means for a format. One that has a search uses it unless told not to."""
-        if power_of_two and fmt.coding.has_float_tiles:
+        if power_of_two and fmt.coding.scale_type == "f32":
             return cls(power_of_two=True)
         if name == "absmax":
             return cls()

@@ -7,7 +7,7 @@ from moeconv import MoeconvError
 from moeconv.numerics.gptq import round_with_hessian
 from tests.support.weights import FORMATS, gaussian, quantized, relative_error
 
-FOUR_BIT = pytest.mark.parametrize("name", ["nvfp4", "mxfp4"])
+FOUR_BIT = pytest.mark.parametrize("name", ["nvfp4", "mxfp4", "int4"])
 
 
 @FOUR_BIT
@@ -36,6 +36,27 @@ def test_weighting_and_the_update_each_lower_the_outputs_error(name):
     updated = output_error(round_with_hessian(weights, hessians, FORMATS[name], update=True))
     assert weighted < plain
     assert updated < 0.7 * weighted
+
+
+def textbook_gptq(weights, hessian, scales):
+    """Frantar et al.'s update through the inverse Hessian, in float64, for INT8 and the columns in order."""
+    weights = weights.double().clone()
+    factor = torch.linalg.cholesky(hessian.double().inverse(), upper=True)
+    for column in range(weights.shape[1]):
+        rounded = (weights[:, column] / scales).round().clamp(-128, 127) * scales
+        error = (weights[:, column] - rounded) / factor[column, column]
+        weights[:, column:] -= error[:, None] * factor[column, column:]
+    return weights
+
+
+def test_a_whole_row_under_one_scale_is_rounded_as_the_paper_does():
+    inputs = gaussian(400, 80, seed=1, scale=1).float() @ (torch.eye(80) + gaussian(80, 80, seed=2, scale=0.1))
+    inputs = inputs / inputs.norm(dim=0) * torch.linspace(2, 1, 80)  # so that the columns are taken in order
+    weights = gaussian(1, 16, 80).float()
+    result = round_with_hessian(weights, (inputs.T @ inputs)[None], FORMATS["int8"])
+    expected = textbook_gptq(weights[0], inputs.T @ inputs, result.block_scales.flatten().double())
+    torch.testing.assert_close(result.decode()[0].double(), expected, rtol=0, atol=1e-7)
+    assert not torch.equal(result.decode(), quantized(weights, "int8").decode())
 
 
 @pytest.mark.parametrize("name", ["fp8", "fp8-block"])

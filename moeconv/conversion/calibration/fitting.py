@@ -1,4 +1,4 @@
-"""Fits one layer's 4-bit experts to text.
+"""Fits one layer's experts to text.
 
 The same text reaches the layer twice: through the unquantized model, and through the layers quantized so far. The
 experts are given the second, and are fitted to what the unquantized experts make of the first.

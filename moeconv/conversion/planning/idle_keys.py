@@ -32,7 +32,7 @@ def check_idle_keys(model: Model, recipe: Recipe) -> list[str]:
             if pattern.search(name_in_layer):
                 raise MoeconvError(
                     f"{recipe.origin}: {group} can have no effect, because moeconv cannot quantize {name} in the "
-                    f"family {model.family.name}. Remove that key."
+                    f"family {model.family.name}. Leave it out."
                 )
         if recipe.origin not in (preset.origin for preset in presets().values()):
             warnings.append(f"{recipe.origin}: {group} has no effect, because this model has no such part.")

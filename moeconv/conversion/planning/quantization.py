@@ -216,11 +216,12 @@ def _decide_what_is_open(
     if not follows_routed:
         return []
 
-    remedy = 'set shared_experts = "bf16" in a recipe'
+    remedy = "--shared-experts bf16"
     if others := [name for name in choice.engines if name not in [engine.name for engine in fusing]]:
-        remedy = f"pass --engine {others[0]} or {remedy}"
+        remedy = f"--engine {others[0]} or {remedy}"
     return [
-        f"Shared experts get the routed experts' format, because {fusing[0].title} fuses them. To keep them, {remedy}."
+        f"Shared experts get the routed experts' format, because {fusing[0].title} fuses them. "
+        f"To keep them, pass {remedy}."
     ]
 
 

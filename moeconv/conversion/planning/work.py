@@ -263,8 +263,8 @@ class ExpertsWork(Work):
         return self.format is not None and self.target.has_input_scales
 
     def fittable_experts(self) -> list[ExpertsWork]:
-        # Fitting builds on a format's scale search, and text is not run through MTP layers.
-        if self.format and self.format.search and self.spec.role == "routed" and not self.layer.is_mtp:
+        # Text is not run through MTP layers.
+        if self.format and self.format.fits_to_text and self.spec.role == "routed" and not self.layer.is_mtp:
             return [self]
         return []
 

@@ -29,6 +29,7 @@ class WeightSync:
         model: A folder or a Hub id. Give the quantized or packed checkpoint that the engine serves, and updates take
             its form. Or give the unquantized one, with a `format` or a `recipe`.
         format: The format to quantize to, such as `"mxfp8"` or `"nvfp4"`.
+        group_size: With the format `"int4"`, the weights under one scale: 32, 64 or 128.
         recipe: A recipe's name, or its TOML file.
         dialect: The dialect whose tensor names and dtypes the updates have.
         engine: The engine that must be able to load the result.
@@ -55,6 +56,7 @@ class WeightSync:
         model: str | Path,
         *,
         format: str | None = None,
+        group_size: int | None = None,
         recipe: str | Path | None = None,
         dialect: DialectName | None = None,
         engine: ServingEngineName | None = None,
@@ -70,6 +72,7 @@ class WeightSync:
         self._rename = renamer(rename)
         self._options = SyncOptions(
             format=format,
+            group_size=group_size,
             recipe=recipe,
             dialect=dialect,
             engine=engine,

@@ -30,7 +30,7 @@ class Encoding:
         scheme = weights[0].scheme
         if scheme is None:
             return None
-        power_of_two = power_of_two or has_narrow_block_scales(weights)
+        power_of_two = (power_of_two and scheme.format.coding.has_float_tiles) or has_narrow_block_scales(weights)
         return cls(
             format=scheme.format,
             rounding=Rounding.for_format(scheme.format, rounding, power_of_two),
@@ -70,6 +70,6 @@ def stored_dtypes(weights: Iterable[StoredWeight], part: str) -> set[str]:
 
 def has_narrow_block_scales(weights: Iterable[StoredWeight]) -> bool:
     """Whether float32 block scales are stored in fewer bits. Powers of two lose nothing there."""
-    with_float_scales = (weight for weight in weights if weight.format and weight.format.coding.has_float_tiles)
+    with_float_scales = (weight for weight in weights if weight.format and weight.format.coding.scale_type == "f32")
     dtypes = stored_dtypes(with_float_scales, "block_scales")
     return "BF16" in dtypes or "F8_E8M0" in dtypes

@@ -133,7 +133,7 @@ def is_wide_float(tensor: Tensor) -> bool:
 def _is_suspect(scales: Tensor, coding: Coding) -> bool:
     if coding.scale_type == "e8m0":
         return bool(scales.numpy().max() > E8M0_BIAS + _SUSPECT_EXPONENT)
-    values = scales.numpy()
+    values = scales.float().numpy()
     return not (values.min() > MIN_FLOAT_SCALE and values.max() <= 2.0**_SUSPECT_EXPONENT)
 
 

@@ -15,6 +15,7 @@ class SyncOptions:
     """`WeightSync` documents these. The names are checked later, against the recipe or the served checkpoint."""
 
     format: str | None
+    group_size: int | None
     recipe: str | Path | None
     dialect: str | None
     engine: str | None

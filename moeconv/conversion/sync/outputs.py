@@ -6,8 +6,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from moeconv.models.dialects.scheme import ORIGINAL_SHAPE
 from moeconv.models.dialects.stored import StoredWeight
-from moeconv.models.matrices import stored_part
+from moeconv.models.matrices import original_shapes, stored_part
 from moeconv.numerics.tensor import Matrices, dequantize
 
 NamedTensor = tuple[str, Tensor]
@@ -26,8 +27,11 @@ class CanonicalOutput:
     def tensors(self, matrices: Matrices, first: int = 0, count: int = 1) -> Iterator[NamedTensor]:
         """Yield all parts but the input scales of `count` weights, from index `first` on. They are views."""
         for part, names in self._names_by_part.items():
-            values = dequantize(matrices) if part == "values" else getattr(matrices, part)
-            tensors = _split(self._weights[first], part, values, count)
+            if part == ORIGINAL_SHAPE:
+                tensors = original_shapes(self._weights[first], count, matrices.device).unbind()
+            else:
+                values = dequantize(matrices) if part == "values" else getattr(matrices, part)
+                tensors = _split(self._weights[first], part, values, count)
             yield from zip(names[first : first + count], tensors, strict=True)
 
     def input_scales(self, scale: float, device: torch.device) -> Iterator[NamedTensor]:

@@ -44,6 +44,7 @@ def _routes_from_recipe(model: Model, options: SyncOptions) -> Routes:
     recipe = load_recipe(
         options.recipe,
         format=options.format,
+        group_size=options.group_size,
         dialect=options.dialect,
         engine=options.engine,
         rounding=options.rounding,
@@ -89,6 +90,8 @@ def _check_served_options(served: Model, options: SyncOptions) -> None:
                 f"{served.checkpoint.files.label} is in the dialect {served.quantization.dialect.name}, and updates "
                 f"take its form. Leave out dialect={dialect}, or give a format too."
             )
+    if options.group_size is not None:
+        warn_of_no_effect(f"group_size={options.group_size}", "updates take the served checkpoint's form")
     if options.engine is not None:
         engine = schema.choose(str(options.engine), SERVING_ENGINES, "The engine")
         warn_of_no_effect(f"engine={engine}", "updates take the served checkpoint's form")

@@ -10,6 +10,7 @@ from moeconv.conversion.sync.encoding import has_narrow_block_scales, stored_dty
 from moeconv.errors import MoeconvError
 from moeconv.kernels.packed_mlp import PackedMlp
 from moeconv.kernels.packing import Packing
+from moeconv.models.dialects.registry import WRITTEN_DIALECTS
 from moeconv.models.dialects.scheme import schemes_of
 from moeconv.models.dialects.stored import StoredWeight
 from moeconv.models.fused_modules import list_fused_modules
@@ -107,6 +108,10 @@ def require_sendable(targets: Targets) -> None:
     for weight in targets.unpacked_weights():
         if weight.is_table or weight.chunks > 1 or (weight.scheme and weight.scheme.own_stack):
             raise MoeconvError(f"{weight.name} is quantized in a form of its release's own. {_REMEDY}")
+        if "zero_points" in weight.parts:
+            raise MoeconvError(f"{weight.name} has zero points, which moeconv does not choose. {_REMEDY}")
+        if weight.scheme and weight.scheme.dialect not in WRITTEN_DIALECTS:
+            raise MoeconvError(f"moeconv reads the dialect {weight.scheme.dialect}, but does not write it. {_REMEDY}")
         if "F16" in stored_dtypes([weight], "block_scales") | stored_dtypes([weight], "global_scale"):
             raise MoeconvError(f"The scales of {weight.name} are FP16, which new scales may not fit. {_REMEDY}")
     for weights in targets.linears:

@@ -70,6 +70,22 @@ def test_other_families(speaking, texts, name, fmt, tmp_path):
     assert faults(tmp_path, speaking(name)) <= {"processor-missing"}
 
 
+@pytest.mark.parametrize("fmt", ["int4", "int4a8", "int8", "fp8-channel"])
+def test_text_improves_the_integer_and_per_row_formats(speaking, texts, fmt, tmp_path):
+    source = speaking("qwen3_moe")
+    plain = moeconv.quantize(source, tmp_path / "plain", format=fmt, device="cpu")
+    fitted = moeconv.quantize(source, tmp_path / "fitted", format=fmt, calibration=texts[0], **SMALL | {"samples": 64})
+    assert fitted.rounding == "gptq" and not faults(fitted.output, source)
+
+    def kl(report, weights_only):
+        options = {"weights_only": weights_only, "sequence_length": 32, "samples": 16}
+        return moeconv.evaluate(report.output, source=source, text=texts[1], **options).texts[0].kl.value
+
+    assert kl(fitted, weights_only=True) < 0.9 * kl(plain, weights_only=True)
+    rounds_activations = kl(plain, weights_only=False) > kl(plain, weights_only=True)
+    assert rounds_activations == (fmt != "int4")
+
+
 @pytest.mark.parametrize("activation", [SWIGLU, RELU2], ids=lambda activation: activation.kind)
 def test_rescaling_keeps_the_function(activation):
     experts = make_experts(None, activation=activation)

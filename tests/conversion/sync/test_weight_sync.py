@@ -50,6 +50,7 @@ def test_every_update_equals_the_commands_output(qwen, converted, fmt):
         ("fp8-block", "llama4", {"power_of_two_scales": True}),
         ("fp8", "deepseek_v3", {"recipe": "qwen3-mxfp8"}),
         ("mxfp4", "gpt_oss", {}),
+        ("int4", "deepseek_v3", {"group_size": 64, "attention": "same", "dense": "int8"}),
         ("mxfp8", "nemotron_h", {"packed": True, **PACKED}),
         ("nvfp4", "glm4_moe", {"packed": True, **PACKED}),
     ],
