@@ -149,23 +149,25 @@ def test_static_fp8_has_measured_scales_with_headroom(speaking, family, texts, t
     assert len(scales) == 9 and all(1.5 < scale * 448 / peaks[0] < 3 for scale in scales.values())
 
 
-def test_target_bits_keeps_the_most_sensitive_layer_wider(family, texts, tmp_path):
+@pytest.mark.parametrize(("fmt", "wider"), [("nvfp4", "fp8-static"), ("int4", "fp8-static")])
+def test_target_bits_keeps_the_most_sensitive_layer_wider(family, texts, tmp_path, fmt, wider):
     def quieten_the_first_layer(tensors):
         for name in (name for name in tensors if "layers.0.mlp.experts" in name and "down" in name):
             tensors[name] *= 0.01
 
     source = with_tokenizer(edited(family("qwen3_moe")[0], tmp_path / "a", quieten_the_first_layer), tmp_path / "b")
     options = {"calibration": texts[0], "rounding": "search", **SMALL}
-    report = moeconv.quantize(source, tmp_path / "out", format="nvfp4", target_bits=6.5, **options)
-    assert [layer.format for layer in report.layers] == ["nvfp4", "fp8-static"]
+    report = moeconv.quantize(source, tmp_path / "out", format=fmt, target_bits=6.5, **options)
+    assert [layer.format for layer in report.layers] == [fmt, wider]
     parts = [part for part in moeconv.inspect(tmp_path / "out").parts if part.weights == "routed experts"]
     assert 6 < 8 * sum(part.bytes for part in parts) / sum(part.parameters for part in parts) <= 6.5
     moeconv.quantize(source, tmp_path / "again", recipe=tmp_path / "out" / "moeconv-recipe.toml", **options)
     assert_same_tensors(load(tmp_path / "again"), load(tmp_path / "out"))
 
 
-def test_a_calibrated_run_resumes_by_layer(speaking, texts, tmp_path, monkeypatch):
-    options = {"format": "nvfp4", "calibration": texts[0], **SMALL, "generated_samples": 1, "sequence_length": 8}
+@pytest.mark.parametrize("fmt", ["nvfp4", "int4"])
+def test_a_calibrated_run_resumes_by_layer(speaking, texts, tmp_path, monkeypatch, fmt):
+    options = {"format": fmt, "calibration": texts[0], **SMALL, "generated_samples": 1, "sequence_length": 8}
     clean = moeconv.quantize(speaking("qwen3_moe"), tmp_path / "clean", **options)
     fitted = []
     run_experts = Calibrator._run_experts
