@@ -19,7 +19,9 @@ def quantize_inputs(
     if input_type == "bf16":
         return tokens, None
     if input_type == "fp8-block":
-        return _fp8_blocks(tokens)
+        return _fp8_blocks(tokens, _FP8_BLOCK_WIDTH)
+    if input_type == "fp8-token":
+        return _fp8_blocks(tokens, width=tokens.shape[1])
     backend = load_backend(FASTEST[tokens.device.type])
     global_scale = None if static_scale is None else static_scale.reshape(1)
     codes, block_scales = backend.encode(tokens[None], all_formats()[input_type].coding, Rounding(), global_scale)
@@ -28,9 +30,9 @@ def quantize_inputs(
     return codes[0], block_scales[0]
 
 
-def _fp8_blocks(tokens: Tensor) -> tuple[Tensor, Tensor]:
-    """A block of inputs is 128 values of one token, whereas a block of weights is square."""
-    blocks = tokens.float().unflatten(-1, (-1, _FP8_BLOCK_WIDTH))
+def _fp8_blocks(tokens: Tensor, width: int) -> tuple[Tensor, Tensor]:
+    """A block of inputs is `width` values of one token, whereas a block of weights may be square."""
+    blocks = tokens.float().unflatten(-1, (-1, width))
     scales = blocks.abs().amax(-1, keepdim=True).clamp(min=1e-10) / E4M3.largest
     codes = (blocks / scales).clamp(-E4M3.largest, E4M3.largest).flatten(1).to(torch.float8_e4m3fn)
     return codes, scales[..., 0]

@@ -14,11 +14,19 @@ from moeconv.numerics.formats import Format, all_formats
 if TYPE_CHECKING:
     import torch
 
-InputType = Literal["bf16", "fp8", "fp8-block", "mxfp8", "nvfp4", "mxfp4"]
+InputType = Literal["bf16", "fp8", "fp8-token", "fp8-block", "mxfp8", "nvfp4", "mxfp4"]
 
 # The largest relative L2 error of one expert in the kernel check. Most of it comes from rounding FC2's input, so it
 # follows the input type. docs/validation.md gives the measured errors.
-_TOLERANCES = {"bf16": 0.02, "fp8": 0.06, "fp8-block": 0.06, "mxfp8": 0.06, "nvfp4": 0.2, "mxfp4": 0.25}
+_TOLERANCES = {
+    "bf16": 0.02,
+    "fp8": 0.06,
+    "fp8-token": 0.06,
+    "fp8-block": 0.06,
+    "mxfp8": 0.06,
+    "nvfp4": 0.2,
+    "mxfp4": 0.25,
+}
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -36,6 +44,7 @@ class Kernel:
         activations: The activation functions that it computes.
         biases: Whether it takes biases.
         static_inputs: Whether it needs input scales.
+        shares_fc2_scale: Whether all experts take the largest of FC2's input scales, as they always do of FC1's.
         experts_multiple: The number of experts must be a multiple of this.
         own_tolerance: Replaces the tolerance that follows from the input type.
         tested_on: The GPU on which it has run, if any.
@@ -59,6 +68,7 @@ class Kernel:
     )
     biases: bool = False
     static_inputs: bool = False
+    shares_fc2_scale: bool = False
     experts_multiple: int = 1
     own_tolerance: float | None = None
     tested_on: str | None = None

@@ -18,7 +18,7 @@ from moeconv.storage.tensors import TORCH_DTYPES
 Packed = dict[str, Tensor]
 
 # What pads block scales. For the one-byte types it is the byte that means 1.
-_SCALE_OF_ONE = {torch.float32: 1.0, torch.uint8: E8M0_BIAS, torch.float8_e4m3fn: E4M3_ONE}
+_SCALE_OF_ONE = {torch.float32: 1.0, torch.bfloat16: 1.0, torch.uint8: E8M0_BIAS, torch.float8_e4m3fn: E4M3_ONE}
 
 
 class Packing(PackedShapes):
@@ -56,8 +56,9 @@ class Packing(PackedShapes):
                 codes.append(stack.bfloat16())
                 continue
             codes.append(stack.codes)
-            if stack.block_scales is not None:
-                block_scales.append(stack.block_scales)
+            if stack.block_scales is not None and stack.coding.scale is not None:
+                # A source's INT4 scales may be wider than BF16. They are rounded here, as the engines round them.
+                block_scales.append(stack.block_scales.to(stack.coding.scale.torch_dtype))
             if stack.global_scale is not None and stack.coding.global_scale:
                 global_scales.append(stack.global_scale)
 
@@ -112,12 +113,20 @@ class Packing(PackedShapes):
 
         joined = projections[0].new_empty(count, len(projections), *padded_shape)
         if needs_padding:
-            filler = _SCALE_OF_ONE[joined.dtype] if part == "scale" else 0
+            filler = _SCALE_OF_ONE[joined.dtype] if part == "scale" else self._zero(part)
             fillable = joined.view(torch.uint8) if joined.itemsize == 1 else joined
             fillable.fill_(filler)
         for index, projection in enumerate(projections):
             _copy(joined[:, index, :rows, :columns], projection)
         return joined.flatten(1, 2)
+
+    def _zero(self, part: ArrangedPart) -> int:
+        """Return what pads weights or biases. For codes it is a byte of those that mean zero."""
+        if part == "bias" or self.format is None:
+            return 0
+        element = self.format.coding.element
+        code = element.code_values().index(0.0)
+        return sum(code << shift for shift in range(0, 8, element.bits))
 
     def _restore(self, matrix: str, part: ArrangedPart, packed: Packed) -> dict[str, Tensor]:
         """Undo `_arrange`, and return the part by projection. The result is empty if there is no such part."""

@@ -117,7 +117,7 @@ def _permute(stack: Tensor, axes: Shape, order: Shape) -> Tensor:
 
 @dataclass(frozen=True, kw_only=True)
 class PadTiles:
-    """Pads each matrix of one-byte elements with zeros, up to whole tiles of `rows` by `columns`."""
+    """Pads each matrix with zeros, up to whole tiles of `rows` by `columns`."""
 
     name: str
     rows: int
@@ -134,7 +134,7 @@ class PadTiles:
         extra_columns = -stack.shape[2] % self.columns
         if extra_rows == 0 and extra_columns == 0:
             return stack
-        padded = torch.nn.functional.pad(stack.view(torch.uint8), (0, extra_columns, 0, extra_rows))
+        padded = torch.nn.functional.pad(stack.view(torch.uint8), (0, extra_columns * stack.itemsize, 0, extra_rows))
         return padded.view(stack.dtype)
 
     def undo(self, packed: Tensor, shape: Shape) -> Tensor:
@@ -173,6 +173,26 @@ def _move_bits(stack: Tensor, targets: dict[int, int]) -> Tensor:
         result |= shifted & mask
     return result.view(stack.dtype)
 
+
+@dataclass(frozen=True, kw_only=True)
+class FlipBits:
+    """Flips the same bits in every byte, which is its own inverse."""
+
+    name: str
+    mask: int
+
+    def result_shape(self, shape: Shape, itemsize: int) -> Shape:
+        return shape
+
+    def apply(self, stack: Tensor) -> Tensor:
+        return stack ^ self.mask
+
+    def undo(self, packed: Tensor, shape: Shape) -> Tensor:
+        return (packed ^ self.mask).reshape(shape)
+
+
+# Our INT4 codes have an offset of 8. The kernels take two's complement, which differs in each code's top bit.
+TWOS_COMPLEMENT = FlipBits(name="twos-complement", mask=0x88)
 
 # The rows of FC1's first half and of its second alternate.
 INTERLEAVE = Permute(name="interleave-halves", axes=lambda rows, columns, _: (2, rows // 2, columns), order=(1, 0, 2))
@@ -224,4 +244,18 @@ MIX_SM90: tuple[Step, ...] = (
         order=(0, 4, 2, 3, 6, 5, 1),
     ),
     MoveBits(name="spread-bits-sm90", targets=tuple(bit for code in _SM90_BIT_TARGETS for bit in code)),
+)
+
+# With INT4 weights, that GEMM reads its BF16 scales in tiles of 64 rows by one column.
+FOLD_INT4_SM90 = Permute(
+    name="fold-int4-sm90",
+    axes=lambda rows, columns, _: (rows // 64, 8, 8, columns),
+    order=(0, 3, 2, 1),
+    result=tuple,
+)
+# Each of its 32-bit words holds four INT4 codes of one row, and the four that lie eight rows below them.
+GATHER_INT4_SM90 = Permute(
+    name="gather-int4-sm90",
+    axes=lambda rows, columns, _: (rows // 16, 2, 8, columns // 16, 2, 4, 2),
+    order=(0, 4, 2, 3, 5, 1, 6),
 )

@@ -6,7 +6,7 @@ from moeconv.kernels.flashinfer import cutile, cutlass, trtllm
 _BY_PREFERENCE = (
     *cutlass.BF16_AND_FP8_KERNELS,
     *cutile.KERNELS,
-    cutlass.HOPPER_MXFP4_KERNEL,
+    *cutlass.HOPPER_4_BIT_KERNELS,
     *trtllm.KERNELS,
     *cutlass.BLACKWELL_KERNELS,
 )

@@ -23,6 +23,9 @@ CASES = [
     ("nvfp4a16", "mixtral", {}, "trtllm-nvfp4", "sm100"),
     ("mxfp4", "gpt_oss", {}, "cutlass", "sm90"),
     ("mxfp4", "gpt_oss", {}, "trtllm", "sm100"),
+    ("int4a8", None, {}, "cutlass", "sm90"),
+    ("int4", None, {}, "trtllm", "sm100"),
+    ("fp8-channel", None, {}, "trtllm", "sm100"),
 ]
 
 
@@ -85,7 +88,14 @@ def test_the_quantization_config(converted):
 
 
 @pytest.mark.parametrize(
-    ("fmt", "name", "limit"), [("mxfp8", None, 0.06), ("nvfp4", None, 0.25), ("mxfp4", "gpt_oss", 0.06)]
+    ("fmt", "name", "limit"),
+    [
+        ("mxfp8", None, 0.06),
+        ("nvfp4", None, 0.25),
+        ("mxfp4", "gpt_oss", 0.06),
+        ("int4", None, 0.01),
+        ("fp8-channel", None, 0.06),
+    ],
 )
 def test_a_loaded_layer_computes_the_layer(converted, simulated, fmt, name, limit):
     layer = moeconv.load_packed_layer(converted(fmt, name, kernel="trtllm", arch="sm100", packed=True), 1, device="cpu")
@@ -106,6 +116,29 @@ def test_a_static_kernel_needs_input_scales(converted):
     assert (scales[3], scales[1][0]) == (0.5, 4)
     with pytest.raises(MoeconvError, match="no packed layer 7"):
         moeconv.load_packed_layer(folder, 7)
+
+
+def test_a_loaded_w4a8_layer_undoes_its_input_scales_as_bf16_holds_them(converted, simulated):
+    folder = converted("int4a8", kernel="cutlass", arch="sm90", packed=True)
+    layer = moeconv.load_packed_layer(folder, 1, device="cpu", input_scales=(0.013, 0.0071))
+    _, _, fc1_factors, fc2_factors, _, _, fc1_alpha, fc2_alpha = layer.arguments["quant_scales"]
+    torch.testing.assert_close(fc1_factors[:4] * fc1_alpha, torch.ones(4), rtol=2e-7, atol=0)
+    torch.testing.assert_close(fc2_factors[:4] * fc2_alpha, torch.ones(4), rtol=2e-7, atol=0)
+    model = open_model(converted("int4a8"))
+    tokens = gaussian(32, 256, scale=1)
+    weights, ids = gaussian(32, 4, scale=1).float().softmax(-1).topk(2)
+    expected = routed_output(load_block(model, model.layers[1]).routed, tokens, ids, weights)
+    assert relative_error(layer(tokens, ids, weights), expected) < 0.06
+
+
+def test_int4_scales_that_packing_would_round_are_refused(converted, tmp_path):
+    def to_float16(tensors):
+        tensors.update({name: tensor.half() for name, tensor in tensors.items() if name.endswith("weight_scale")})
+
+    source = edited(converted("int4"), tmp_path / "in", to_float16)
+    on_blackwell = {"kernel": "trtllm", "arch": "sm100", "device": "cpu"}
+    with pytest.raises(MoeconvError, match=r"weight_scale is F16, .* `moeconv quantize --format int4 --packed`"):
+        moeconv.pack(source, tmp_path / "out", **on_blackwell)
 
 
 def test_what_cannot_be_packed(converted, tmp_path):

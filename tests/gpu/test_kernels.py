@@ -6,7 +6,18 @@ import moeconv
 from moeconv import GateError
 from moeconv.kernels.table import DENSE_KERNELS, KERNELS
 from moeconv.verification.checks.kernel import check_kernel
-from tests.support.experts import CLAMPED, GEGLU, LATE_CLAMP, PLAIN_CLAMP, RELU2, SITU, SWIGLU, make_experts
+from tests.support.experts import (
+    CLAMPED,
+    GEGLU,
+    LATE_CLAMP,
+    PLAIN_CLAMP,
+    RELU2,
+    SITU,
+    SWIGLU,
+    make_experts,
+    with_faint_expert,
+    with_negative_scales,
+)
 from tests.support.faults import plant
 from tests.support.layout_cases import CASES, known_answers
 from tests.support.weights import gaussian, quantized, relative_error
@@ -49,11 +60,13 @@ def test_valid_experts_pass(kernel_id, layer):
     [
         *(
             (kernel_id, fault)
-            for kernel_id in ("C2", "C3", "C4", "U3", "U4", "U5", "T3", "T5", "C5")
+            for kernel_id in ("C2", "C3", "C4", "C8", "U3", "U4", "U5", "T3", "T5", "T7", "T8", "C5")
             for fault in ("halves", "dead", "scale")
         ),
         *((kernel_id, fault) for kernel_id in ("U4", "T5") for fault in ("nibbles", "reciprocal", "swizzle")),
         ("C4", "nibbles"),
+        *(("C8", fault) for fault in ("nibbles", "offset", "gather", "fold")),
+        *(("T7", fault) for fault in ("nibbles", "offset", "interleave", "swizzle")),
         ("C2", "activation"),
     ],
 )
@@ -63,6 +76,24 @@ def test_a_planted_fault_is_refused_and_named(kernel_id, fault, monkeypatch):
     with pytest.raises(GateError, match=plant(monkeypatch, fault)) as failure:
         check_kernel(kernel, experts, "experts")
     print(f"FAULT {kernel.name} {fault} {failure.value}")
+
+
+@pytest.mark.parametrize("kernel_id", ["C8"])
+def test_a_faint_expert_is_not_blamed_for_a_scale_that_it_shares(kernel_id):
+    kernel = runnable(kernel_id)
+    experts = with_faint_expert(make_experts(kernel.weights, count=8, device="cuda", **LAYERS["aligned"]))
+    errors = check_kernel(kernel, experts, "experts")
+    print(f"ERROR {kernel.name} faint {errors.min():.4f} {errors.max():.4f}")
+    assert 0 < errors.max() <= kernel.tolerance
+
+
+@pytest.mark.parametrize("kernel_id", ["C8", "T7"])
+def test_int4_scales_may_be_negative(kernel_id):
+    kernel = runnable(kernel_id)
+    experts = with_negative_scales(make_experts(kernel.weights, count=8, device="cuda", **LAYERS["aligned"]))
+    errors = check_kernel(kernel, experts, "experts")
+    print(f"ERROR {kernel.name} negative {errors.min():.4f} {errors.max():.4f}")
+    assert 0 < errors.max() <= kernel.tolerance
 
 
 def test_the_layouts_on_the_gpu():

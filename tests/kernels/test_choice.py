@@ -30,6 +30,8 @@ def test_no_word_has_two_meanings():
     [
         ("fp8", 90, ["C2", "U2", "U2-fp8"]),
         ("mxfp4", 90, ["U5", "C4"]),
+        ("int4a8", 90, ["C8"]),
+        ("int4", 100, ["T7"]),
         ("nvfp4", 100, ["T5", "C5"]),
         ("nvfp4", 120, ["U4-sm120", "U6-nvfp4", "C5"]),
     ],

@@ -61,6 +61,13 @@ def test_padding_at_real_sizes(hidden, intermediate, activation, fc1_shape, fc2_
     assert shapes["fc2_weight"] == (1, *fc2_shape)
 
 
+def test_int4_is_padded_with_codes_that_mean_zero():
+    experts = fixed_experts("int4", 32, 32, gated=True)
+    packed = Packing.of(KERNELS["T7"].layout, experts).pack(experts)
+    assert packed["fc2_weight"].shape == (2, 1, 256, 128)
+    assert not packed["fc2_weight"][:, :, 32:].any() and not packed["fc2_weight"][..., 16:].any()
+
+
 def test_a_step_on_a_view_with_an_odd_offset():
     stack = fixed_bytes("view", (2, 64, 35), torch.uint8)[:, :, 3:]
     assert torch.equal(unshuffle(steps.SHUFFLE_32.apply(stack), gated=False), stack)

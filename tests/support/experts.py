@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from dataclasses import replace
 
 import torch
 
@@ -24,6 +25,7 @@ SITU = Activation("situ", limit=2.0, up_limit=3.0)
 
 def make_experts(fmt, count=4, hidden=256, intermediate=128, activation=SWIGLU, biases=False, device="cpu"):
     """Return Gaussian weights whose size differs from expert to expert, quantized unless `fmt` is None."""
+    hidden, intermediate = whole_groups(fmt, hidden), whole_groups(fmt, intermediate)
     generator = torch.Generator(device).manual_seed(0)
     sizes = torch.linspace(0.02, 0.05, count, device=device)[:, None, None]
 
@@ -40,6 +42,34 @@ def make_experts(fmt, count=4, hidden=256, intermediate=128, activation=SWIGLU, 
     if fmt:
         stacks = Quantizer(FASTEST[torch.device(device).type]).quantize(stacks, stacks, FORMATS[fmt])
     return ExpertWeights(stacks.get("gate"), stacks["up"], stacks["down"], activation, **bias_fields)
+
+
+def with_faint_expert(experts):
+    """Shrink expert 1's gate and up, so that down's input is about a millionth of the other experts'."""
+    shrunk = {}
+    for name in ("gate", "up"):
+        scales = experts.projections[name].block_scales.clone()
+        scales[1] *= 2**-13
+        shrunk[name] = replace(experts.projections[name], block_scales=scales)
+    return experts.with_projections(shrunk)
+
+
+def with_negative_scales(experts):
+    """AutoRound gives each INT4 group's scale the sign that suits the group."""
+
+    def flip(stack):
+        scales = stack.block_scales.clone()
+        scales.flatten(1)[:, ::3] *= -1
+        return replace(stack, block_scales=scales)
+
+    return experts.map(flip)
+
+
+def whole_groups(fmt, size):
+    """Round a width up to the groups of an integer format, which has no partial ones."""
+    if fmt and FORMATS[fmt].coding.element_type == "int4":
+        return size + -size % FORMATS[fmt].coding.block[1]
+    return size
 
 
 def fixed_bytes(seed, shape, dtype):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from moeconv.kernels.packing import Packing
-from moeconv.kernels.steps import INTERLEAVE, SWIZZLE
+from moeconv.kernels.steps import FOLD_INT4_SM90, GATHER_INT4_SM90, INTERLEAVE, SWIZZLE, TWOS_COMPLEMENT
 from moeconv.models.activation import Activation
 from moeconv.verification.checks.mistakes import (
     exchange_nibbles,
@@ -33,7 +33,7 @@ def _exchange_gate_and_up(experts):
 
 def _kill_expert_two(experts):
     codes = experts.down.codes.clone()
-    codes.view(torch.uint8)[2] = 0
+    codes.view(torch.uint8)[2] = 0x88 if experts.down.coding.element_type == "int4" else 0
     return replace(experts, down=replace(experts.down, codes=codes))
 
 
@@ -53,6 +53,10 @@ def _toggle_swizzle(layout):
     return replace(layout, scales=(*layout.scales, *SWIZZLE))
 
 
+def _missing(step):
+    return Fault(f"{step.name} is missing", change_layout=lambda layout: without_steps(layout, [step]))
+
+
 FAULTS = {
     "halves": Fault("gate and up are exchanged", change_experts=_exchange_gate_and_up),
     "dead": Fault(r"expert 2: .* 1 of the \d+ experts .* dead expert", change_experts=_kill_expert_two),
@@ -66,9 +70,10 @@ FAULTS = {
     ),
     "reciprocal": Fault("reciprocal", change_experts=lambda experts: in_every_projection(experts, invert_global_scale)),
     "swizzle": Fault("block scales (are swizzled|lack their swizzle)", change_layout=_toggle_swizzle),
-    "interleave": Fault(
-        "interleave-halves is missing", change_layout=lambda layout: without_steps(layout, [INTERLEAVE])
-    ),
+    "interleave": _missing(INTERLEAVE),
+    "offset": _missing(TWOS_COMPLEMENT),
+    "gather": _missing(GATHER_INT4_SM90),
+    "fold": _missing(FOLD_INT4_SM90),
     "activation": Fault(
         "the activation is clamped-swiglu, not swiglu",
         change_experts=lambda experts: replace(experts, activation=Activation("clamped-swiglu")),

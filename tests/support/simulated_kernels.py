@@ -17,6 +17,14 @@ E4M3 = torch.float8_e4m3fn
 E2M1_GRID = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 DEEPSEEK_FP8 = 1  # Fp8QuantizationType
 BLOCK_MAJOR = 2  # WeightLayout
+TRTLLM_STEMS = (
+    "bf16",
+    "fp8_per_tensor_scale",
+    "fp8_per_channel_scale",
+    "fp8_block_scale",
+    "fp4_block_scale",
+    "mxint4_block_scale",
+)
 
 
 class ActivationType(IntEnum):
@@ -48,13 +56,39 @@ def unswizzle(scales, rows, columns):
     column = torch.arange(columns)
     tile = row // 128 * (round_up(columns, 4) // 4) + column // 4
     offsets = 512 * tile + 16 * (row % 32) + 4 * (row % 128 // 32) + column % 4
-    return scales.view(torch.uint8).flatten(1)[:, offsets]
+    if scales.dtype != torch.bfloat16:
+        scales = scales.view(torch.uint8)
+    return scales.flatten(1)[:, offsets]
 
 
 def unblock(stack):
     if stack.ndim == 4:
         return stack.transpose(1, 2).flatten(2)
     return stack
+
+
+def ungather_int4(stack):
+    """Undo the order of 16-bit pieces that Hopper's mixed GEMM reads."""
+    pieces = stack.view(torch.int16)
+    row = torch.arange(pieces.shape[1])[:, None]
+    piece = torch.arange(pieces.shape[2])
+    stored_row = row - row % 16 + row % 8 + 8 * (piece % 8 // 4)
+    stored_piece = piece - piece % 8 + 2 * (piece % 4) + row % 16 // 8
+    return pieces[:, stored_row, stored_piece].view(torch.uint8)
+
+
+def unfold_int4(scales, rows, columns):
+    row = torch.arange(rows)[:, None]
+    tile = row // 64 * columns + torch.arange(columns)
+    return scales.flatten(1)[:, 64 * tile + 8 * (row % 8) + row % 64 // 8]
+
+
+def decoded_int4(codes, scales):
+    """Each byte holds two codes in two's complement, the even column in its low half."""
+    assert codes.dtype == torch.uint8 and scales.dtype == torch.bfloat16
+    nibbles = torch.stack([codes % 16, codes // 16], -1).flatten(-2).float()
+    values = nibbles - 16 * (nibbles >= 8)
+    return values * scales.float().repeat_interleave(values.shape[-1] // scales.shape[-1], -1)
 
 
 def decoded(codes, scales=None):
@@ -72,6 +106,9 @@ def rounded(values, input_type, scale):
     """Round a GEMM's input. The result is in units of the static scale."""
     if input_type == "fp8":
         return (values / scale).clamp(-448, 448).to(E4M3).float()
+    if input_type == "fp8-token":
+        step = values.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 448
+        return rounded(values, "fp8", step) * step
     if input_type == "nvfp4":
         blocks = (values / scale).unflatten(-1, (-1, 16))
         step = (blocks.abs().amax(-1, keepdim=True) / 6).clamp(2**-9, 448).to(E4M3).float()
@@ -170,7 +207,41 @@ def cutlass_activate(fc1_output, activation_type, expert, arguments):
     return activate(fc1_output, activation_type, 1, clamp)
 
 
+class Int4Gemm:
+    """One GEMM of Hopper's W4A8 kernel. It takes BF16, and rounds that to FP8 itself."""
+
+    def __init__(self, codes, biases, group_scales, input_factors, zero_points, output_factors):
+        count, rows, stored_columns = codes.shape
+        assert rows % 64 == stored_columns % 64 == zero_points.numel() == 0
+        assert input_factors.dtype == torch.bfloat16 and input_factors.shape == (2 * stored_columns,)
+        assert output_factors.dtype == torch.float32 and output_factors.shape == (count,)
+        assert input_factors.is_contiguous() and output_factors.is_contiguous()
+        self.weights = decoded_int4(ungather_int4(codes), unfold_int4(group_scales, rows, stored_columns // 64))
+        self.biases = biases
+        self.input_factors = input_factors
+        self.output_factors = output_factors
+
+    def __call__(self, inputs, expert):
+        inputs = rounded((inputs * self.input_factors).float(), "fp8", 1)
+        output = (inputs @ self.weights[expert].T * self.output_factors[expert]).bfloat16()
+        return output.float() + of_expert(self.biases, expert, 0)
+
+
+def cutlass_w4a8(tokens, ids, weights, quant_scales, activation_type, arguments):
+    assert tokens.dtype == torch.bfloat16 and arguments["use_w4_group_scaling"]
+    fc1 = Int4Gemm(arguments["fc1_expert_weights"], arguments["fc1_expert_biases"], *quant_scales[0::2])
+    fc2 = Int4Gemm(arguments["fc2_expert_weights"], arguments["fc2_expert_biases"], *quant_scales[1::2])
+
+    def expert_output(expert):
+        return fc2(cutlass_activate(fc1(tokens, expert), activation_type, expert, arguments).bfloat16(), expert)
+
+    return mix(ids, weights, expert_output)
+
+
 def cutlass_fused_moe(tokens, ids, weights, output, quant_scales, activation_type, input_sf=None, **arguments):
+    if arguments.get("use_packed_weights"):
+        output.copy_(cutlass_w4a8(tokens, ids, weights, quant_scales, activation_type, arguments))
+        return
     scales = read_quant_scales(quant_scales, tokens, arguments)
     if scales.input_type == "mxfp8":
         assert arguments["swizzled_input_sf"] is False
@@ -199,8 +270,11 @@ class TrtllmCall:
         self.arguments = arguments
         self.is_fp4 = stem == "fp4_block_scale"
         self.is_deepseek = arguments.get("fp8_quantization_type") == DEEPSEEK_FP8
-        if stem == "bf16":
+        self.is_int4 = stem == "mxint4_block_scale"
+        if stem == "bf16" or self.is_int4:
             self.input_type = "bf16"
+        elif stem == "fp8_per_channel_scale":
+            self.input_type = "fp8-token"
         elif arguments["hidden_states"].dtype == torch.uint8:
             self.input_type = "nvfp4"
         elif arguments.get("hidden_states_scale") is None:
@@ -217,6 +291,9 @@ class TrtllmCall:
             return codes.float()
         if self.is_deepseek:
             return codes.float() * scales.T.repeat_interleave(128, 1)
+        if self.input_type == "fp8-token":
+            assert scales.dtype == torch.float32 and scales.shape == (len(codes), 1) and scales.is_contiguous()
+            return codes.float() * scales
         assert scales.dtype == (E4M3 if self.is_fp4 else torch.uint8)
         assert codes.shape[1] % 128 == 0
         return decoded(codes[None], scales.view(self.scale_dtype)[None])[0]
@@ -237,9 +314,15 @@ class TrtllmCall:
 
     def weights(self, gemm, gated):
         codes = self.arguments[f"{gemm}_weights"]
-        assert (codes.ndim == 4) == (self.arguments.get("weight_layout") == BLOCK_MAJOR)
+        assert (codes.ndim == 4) == (self.is_int4 or self.arguments.get("weight_layout") == BLOCK_MAJOR)
         codes = self.in_row_order(unblock(codes).view(torch.uint8), gated).view(codes.dtype)
         scales = self.arguments.get(f"{gemm}_weights_scale")
+        if self.is_int4:
+            return decoded_int4(codes, self.in_row_order(unswizzle(scales, *scales.shape[1:]), gated))
+        if self.input_type == "fp8-token":
+            row_scales = self.arguments[f"{gemm}_per_channel_weight_scale"]
+            assert row_scales.dtype == torch.float32 and row_scales.shape == codes.shape[:2]
+            return codes.float() * self.in_row_order(row_scales, gated)[..., None]
         if scales is not None and not self.is_deepseek:
             scales = self.in_row_order(unswizzle(scales, *scales.shape[1:]), gated).view(self.scale_dtype)
         return decoded(codes, scales)
@@ -259,14 +342,15 @@ class TrtllmCall:
         arguments = self.arguments
         assert arguments["num_experts"] % 4 == 0
         assert arguments["intermediate_size"] % 128 == 0
-        gated = arguments["activation_type"] != ActivationType.Relu2
+        activation_type = ActivationType.Swiglu if self.is_int4 else arguments["activation_type"]
+        gated = activation_type != ActivationType.Relu2
         fc1 = self.weights("gemm1", gated)
         fc2 = self.weights("gemm2", gated=False)
         fc1_bias = self.bias("gemm1", fc1, gated)
         fc2_bias = self.bias("gemm2", fc2, gated=False)
         hidden_size = arguments.get("valid_hidden_size", self.tokens.shape[1])
         assert self.stem == "bf16" or fc2.shape[1] == round_up(hidden_size, 128)
-        word = "scale" if self.is_fp4 else "scales"
+        word = "scales" if self.stem == "fp8_per_tensor_scale" else "scale"
         fc1_scale = arguments.get(f"output1_{word}_scalar")
         gate_scale = arguments.get(f"output1_{word}_gate_scalar")
         fc2_scale = arguments.get(f"output2_{word}_scalar")
@@ -274,7 +358,7 @@ class TrtllmCall:
         def expert_output(expert):
             fc1_output = self.tokens @ fc1[expert].T + of_expert(fc1_bias, expert, 0)
             clamp = clamp_of(expert, arguments, ("gemm1_alpha", "gemm1_beta", "gemm1_clamp_limit"))
-            hidden = activate(fc1_output, arguments["activation_type"], of_expert(gate_scale, expert, 1), clamp)
+            hidden = activate(fc1_output, activation_type, of_expert(gate_scale, expert, 1), clamp)
             hidden = rounded(hidden * of_expert(fc1_scale, expert, 1), self.input_type, 1)
             return (hidden @ fc2[expert].T + of_expert(fc2_bias, expert, 0)) * of_expert(fc2_scale, expert, 1)
 
@@ -295,7 +379,7 @@ class FusedMoe(SimpleNamespace):
 def simulated_modules():
     """Return stand-ins for FlashInfer's modules, by their names in `sys.modules`."""
     fused_moe = FusedMoe(cutlass_fused_moe=cutlass_fused_moe, ActivationType=ActivationType)
-    for stem in ("bf16", "fp8_per_tensor_scale", "fp8_block_scale", "fp4_block_scale"):
+    for stem in TRTLLM_STEMS:
         setattr(fused_moe, f"trtllm_{stem}_moe", partial(trtllm_moe, stem))
         setattr(fused_moe, f"trtllm_{stem}_routed_moe", partial(trtllm_moe, stem))
     return {

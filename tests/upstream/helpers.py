@@ -41,6 +41,18 @@ def swizzle(scales):
     return prepare._swizzle_cutile_fp4_scales(scales.view(torch.uint8), scale_block_size=16)
 
 
+def swizzle_bf16(scales):
+    """FlashInfer's Python swizzles bytes alone. Its C++ gives BF16 scales the same order, so each byte goes apart."""
+    planes = scales.view(torch.uint8).unflatten(-1, (-1, 2)).unbind(-1)
+    return torch.stack([swizzle(plane.contiguous()) for plane in planes], -1).flatten(-2).view(torch.bfloat16)
+
+
+def twos_complement(codes):
+    """Return our INT4 codes as FlashInfer's helpers take them."""
+    low, high = ((nibble.int() - 8) % 16 for nibble in (codes % 16, codes // 16))
+    return (low + 16 * high).byte()
+
+
 def shuffle(stack, interleave):
     if interleave:
         stack = for_each_expert(core.reorder_rows_for_gated_act_gemm, stack)
@@ -72,7 +84,7 @@ def cutile_view(kernel, experts):
 
 
 def needs_hopper(case):
-    return case.kernel.id in ("C4", "U4", "U5")
+    return case.kernel.id in ("C4", "C8", "U4", "U5")
 
 
 def upstream_digest(case):
@@ -104,6 +116,15 @@ def upstream_matrix(kernel_id, weight, scales, interleave):
     if kernel_id == "C4":
         weight = fused_moe.interleave_moe_weights_for_sm90_mixed_gemm(weight.cuda(), "fp4")
         scales = fused_moe.interleave_moe_scales_for_sm90_mixed_gemm(scales)
+    elif kernel_id == "C8":
+        weight = fused_moe.interleave_moe_weights_for_sm90_mixed_gemm(twos_complement(weight).cuda(), "int4")
+        scales = fused_moe.interleave_moe_scales_for_sm90_mixed_gemm(scales, group_size=128)
+    elif kernel_id == "T7":
+        weight = shuffle(twos_complement(weight), interleave)
+        scales = swizzle_bf16(shuffle(scales, interleave).view(torch.bfloat16))
+    elif kernel_id == "T8":
+        weight = shuffle(weight, interleave)
+        scales = shuffle(scales, interleave)
     elif kernel_id in ("C5", "C6", "C7"):
         scales = swizzle(scales)
     elif kernel_id in ("T2-shuffled", "T2-blocked"):
@@ -113,7 +134,7 @@ def upstream_matrix(kernel_id, weight, scales, interleave):
     elif kernel_id in ("T3", "T5", "T6"):
         weight = shuffle(weight, interleave)
         scales = swizzle(shuffle(scales, interleave))
-    if kernel_id in ("T1", "T2-blocked"):
+    if kernel_id in ("T1", "T2-blocked", "T7"):
         weight = for_each_expert(core.convert_to_block_layout, weight, 128)
     return weight, scales
 

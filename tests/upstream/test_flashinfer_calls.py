@@ -18,6 +18,7 @@ from moeconv.numerics.tensor import dequantize
 from moeconv.verification.checks.kernel import packed_for_probes
 from moeconv.verification.checks.probes import make_probes
 from tests.support.experts import CLAMPED, RELU2, SWIGLU, digest, make_experts
+from tests.support.simulated_kernels import TRTLLM_STEMS
 from tests.support.weights import gaussian, quantized
 from tests.upstream.helpers import shuffle, swizzle
 
@@ -41,7 +42,7 @@ def test_the_call_reaches_the_binary(kernel, activation, biases, hidden, interme
         assert layer.arguments["weight_pack"].get_view(runner.backend_key)
         return
     binary = mock.Mock()
-    for name in ("bf16", "fp8_per_tensor_scale", "fp8_per_tensor_scale_routed", "fp8_block_scale", "fp4_block_scale"):
+    for name in (*TRTLLM_STEMS, "fp8_per_tensor_scale_routed"):
         getattr(binary, f"trtllm_{name}_moe").return_value = [torch.zeros(8, layer.packing.sizes.output_rows)]
     monkeypatch.setattr(core, "get_trtllm_moe_sm100_module", lambda *_, **__: binary)
     monkeypatch.setattr(core, "get_cutlass_fused_moe_module", lambda *_, **__: binary)

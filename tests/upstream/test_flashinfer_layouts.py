@@ -15,7 +15,15 @@ from moeconv.kernels.table import KERNELS
 from moeconv.numerics.tensor import dequantize
 from tests.support.experts import RELU2, SWIGLU, digest, fixed_bytes, make_experts
 from tests.support.layout_cases import CASES, known_answers
-from tests.upstream.helpers import cutile_view, for_each_expert, needs_hopper, swizzle, up_then_gate, upstream_digest
+from tests.upstream.helpers import (
+    cutile_view,
+    for_each_expert,
+    needs_hopper,
+    swizzle,
+    swizzle_bf16,
+    up_then_gate,
+    upstream_digest,
+)
 
 HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
 STEPS = [
@@ -105,3 +113,44 @@ def test_the_helpers_that_quantize_for_themselves(kernel_id, shared_count, activ
     for key in shared_keys:
         assert arguments[key].shape == prepared[key].shape, key
         assert digest([arguments[key]]) == digest([prepared[key]]), key
+
+
+def int4_that_flashinfer_rounds_alike(fmt, least_code):
+    """Return experts and their BF16 values. Each group holds `least_code`, from which FlashInfer finds its scale."""
+
+    def change(stack):
+        low, high = (nibble.clamp(min=least_code + 8) for nibble in (stack.codes % 16, stack.codes // 16))
+        low[..., ::16] = least_code + 8
+        return replace(stack, codes=low + 16 * high, block_scales=stack.block_scales.log2().round().exp2())
+
+    experts = make_experts(fmt, hidden=512, intermediate=256).map(change)
+    w1, _, w2, _ = up_then_gate(experts.map(lambda stack: dequantize(stack, torch.bfloat16)))
+    return experts, w1, w2
+
+
+INT4_SIZES = {"num_local_experts": 4, "hidden_size": 512, "intermediate_size": 256}
+
+
+def test_the_helper_that_quantizes_for_t7(monkeypatch):
+    monkeypatch.setattr(  # the real one is compiled, for Blackwell
+        "flashinfer.quantization.fp4_quantization.block_scale_interleave", lambda scales: swizzle_bf16(scales[None])
+    )
+    experts, w1, w2 = int4_that_flashinfer_rounds_alike("int4", least_code=-8)
+    arguments = PackedLayer.of(KERNELS["T7"], experts, top_k=1).arguments
+    prepared = prepare.prepare_trtllm_mxint4_weights(w1, w2, **INT4_SIZES)
+    for gemm in ("gemm1", "gemm2"):
+        assert torch.equal(arguments[f"{gemm}_weights"], prepared[f"{gemm}_weights"])
+        assert digest([arguments[f"{gemm}_weights_scale"]]) == digest([prepared[f"{gemm}_weights_scale"]])
+
+
+@pytest.mark.skipif(not HOPPER, reason="the helper is a Hopper kernel")
+def test_the_helper_that_quantizes_for_c8():
+    experts, w1, w2 = int4_that_flashinfer_rounds_alike("int4a8", least_code=-7)
+    experts = replace(experts, input_scale=torch.ones(4), down_input_scale=torch.ones(4))
+    arguments = PackedLayer.of(KERNELS["C8"], experts, top_k=1).arguments
+    parts = ("expert_scales", "act_scale", "zero", "alpha")
+    names = [f"{matrix}_{part}" for part in parts for matrix in ("fc1", "fc2")]
+    ours = dict(zip(names, arguments["quant_scales"], strict=True))
+    ours |= {name: arguments[name] for name in ("fc1_expert_weights", "fc2_expert_weights")}
+    prepared = prepare.prepare_cutlass_w4a8_weights(w1.cuda(), w2.cuda(), **INT4_SIZES)
+    assert described(ours) == described(prepared)

@@ -8,15 +8,19 @@ from moeconv.conversion.planning.plan import Plan, assemble, in_order, with_copi
 from moeconv.conversion.planning.work import CopyWork, PackWork, StackWork, UnpackWork, Work, target_mlps
 from moeconv.errors import MoeconvError
 from moeconv.kernels.choice import KernelChoice
+from moeconv.kernels.kernel import Kernel
 from moeconv.kernels.packed_mlp import PackedMlp
 from moeconv.kernels.packed_model import PackedModel, config_files, packed_quantization_config, unpack_record
 from moeconv.models.dialects.registry import with_quantization_config
-from moeconv.models.dialects.scheme import SCALARS
+from moeconv.models.dialects.scheme import ORIGINAL_SHAPE, SCALARS
 from moeconv.models.model import Model
 from moeconv.models.stored_mlp import StoredMlp
 from moeconv.numerics.formats import Format
 from moeconv.storage.output import json_bytes
 from moeconv.storage.side_files import UNPACK_RECORD
+
+# The parts of a weight that a packed checkpoint holds, or that `unpack` can make anew.
+_RESTORABLE_PARTS = {"values", "codes", "block_scales", *SCALARS, ORIGINAL_SHAPE}
 
 
 def plan_packing(model: Model, choice: KernelChoice, max_shard_size: int | str | None) -> Plan:
@@ -45,6 +49,7 @@ def packed_plan(plan: Plan, choice: KernelChoice, max_shard_size: int | str | No
             _require_packable(source)
         canonical = converted.get(mlp.module, source)
         kernel = choice.fitting(canonical.format, canonical.activation, canonical.has_biases)[0]
+        _require_exact_scales(canonical, kernel)
         packed = PackedMlp(canonical, kernel, writes_kept_scalars=is_converted)
         packed_mlps.append(packed)
         works.append(PackWork(layer, source, canonical, packed))
@@ -84,6 +89,21 @@ def _first_format_name(formats: Iterable[Format | None]) -> str:
     return next((fmt.name for fmt in formats if fmt), "bf16")
 
 
+def _require_exact_scales(canonical: StoredMlp, kernel: Kernel) -> None:
+    """Refuse block scales that packing would round, since `unpack` could not restore them."""
+    fmt = canonical.format
+    if fmt is None or fmt.coding.scale is None or not fmt.coding.scale.keeps_source_dtype:
+        return
+    wanted = fmt.coding.scale.stored_dtype
+    for weight in canonical.own_weights():
+        scales = weight.parts["block_scales"]
+        if scales.dtype != wanted:
+            raise MoeconvError(
+                f"{scales.name} is {scales.dtype}, and the kernel {kernel.name} takes {wanted} scales, so packing "
+                f"would round them. Use `moeconv quantize --format {kernel.weights} --packed`, which rounds anew."
+            )
+
+
 def _require_packable(source: StoredMlp) -> None:
     """Refuse experts that a kernel cannot take as they are stored."""
     for stack in source.stacks:
@@ -92,6 +112,11 @@ def _require_packable(source: StoredMlp) -> None:
             dtype = weight.parts["values"].dtype
             if dtype != "BF16":
                 raise MoeconvError(f"{weight.name} is {dtype}, which no kernel takes. Use `moeconv quantize --packed`.")
+        if lost := sorted(weight.parts.keys() - _RESTORABLE_PARTS):
+            raise MoeconvError(
+                f"No kernel takes {weight.parts[lost[0]].name}, so `unpack` could not restore it. "
+                "Use `moeconv convert --dialect compressed-tensors` first, or `moeconv quantize --packed`."
+            )
         if weight.format != source.format:
             raise MoeconvError(f"{weight.name} has another format than its layer's other experts. Quantize it again.")
     require_splittable(source)

@@ -9,7 +9,7 @@ from moeconv.kernels.archs import ARCHS, BLACKWELL, SM10X
 from moeconv.kernels.flashinfer.library import ACTIVATION_TYPES, FlashInferCaller
 from moeconv.kernels.kernel import Kernel
 from moeconv.kernels.layout import MATRICES, Layout
-from moeconv.kernels.steps import FOLD_SM90, MIX_SM90, SWIZZLE
+from moeconv.kernels.steps import FOLD_INT4_SM90, FOLD_SM90, GATHER_INT4_SM90, MIX_SM90, SWIZZLE, TWOS_COMPLEMENT
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -51,14 +51,14 @@ class CutlassCaller(FlashInferCaller):
         activation = layer.packing.activation
         arguments = {
             "output_dtype": torch.bfloat16,
-            "quant_scales": _quant_scales(layer),
+            "quant_scales": _int4_quant_scales(layer) if _takes_int4(layer) else _quant_scales(layer),
             "activation_type": ACTIVATION_TYPES[activation.kind],
             **layer.kernel.options,
         }
         for matrix in MATRICES:
             weight = layer.tensors[f"{matrix}_weight"]
-            # The dtype selects the kernel: int64 means FP4 on Blackwell, and uint8 means FP4 on Hopper.
-            if weight.dtype == torch.uint8 and layer.kernel.inputs != "bf16":
+            # The dtype selects the kernel: int64 means FP4 on Blackwell, and uint8 means FP4 or INT4 on Hopper.
+            if weight.dtype == torch.uint8 and not layer.kernel.options.get("use_w4_group_scaling"):
                 weight = weight.view(torch.int64)
             arguments[f"{matrix}_expert_weights"] = weight
             arguments[f"{matrix}_expert_biases"] = layer.tensors.get(f"{matrix}_bias")
@@ -74,9 +74,9 @@ class CutlassCaller(FlashInferCaller):
 
         arguments = dict(layer.arguments)
         arguments["activation_type"] = fused_moe.ActivationType(arguments["activation_type"])
-        # The kernels for FP8 blocks and NVFP4 quantize their inputs themselves.
+        # The kernels for FP8 blocks, INT4 and NVFP4 quantize their inputs themselves.
         tokens = batch.tokens
-        if layer.kernel.inputs == "fp8":
+        if layer.kernel.inputs == "fp8" and not _takes_int4(layer):
             tokens, _ = quantize_inputs("fp8", tokens, layer.scalars().fc1_input)
         elif layer.kernel.inputs == "mxfp8":
             tokens, block_scales = quantize_inputs("mxfp8", tokens)
@@ -87,6 +87,30 @@ class CutlassCaller(FlashInferCaller):
         output = torch.empty_like(batch.tokens)
         fused_moe.cutlass_fused_moe(tokens, batch.ids, batch.weights, output=output, **arguments)
         return output
+
+
+def _takes_int4(layer: PackedLayer) -> bool:
+    return bool(layer.kernel.options.get("use_packed_weights"))
+
+
+def _int4_quant_scales(layer: PackedLayer) -> list[Tensor]:
+    """Return `quant_scales` for INT4: pairs of group scales, input factors, zero points and output factors.
+
+    The kernel multiplies each GEMM's input with a BF16 factor for each column, which all experts share, and rounds the
+    product to FP8. The output factor must undo that factor as it is after rounding to BF16.
+    """
+    sizes = layer.packing.sizes
+    fc1_factor, fc2_factor = ((1 / layer.tensors[f"{matrix}_input_scale"].max()).bfloat16() for matrix in MATRICES)
+    no_zero_points = fc1_factor.new_empty(0)
+    return [
+        *_block_scales(layer),
+        fc1_factor.repeat(sizes.padded_hidden),
+        fc2_factor.repeat(sizes.padded_intermediate),
+        no_zero_points,
+        no_zero_points,
+        layer.per_expert(1) / fc1_factor.float(),
+        layer.per_expert(1) / fc2_factor.float(),
+    ]
 
 
 def _quant_scales(layer: PackedLayer) -> list[Tensor] | None:
@@ -152,15 +176,33 @@ BF16_AND_FP8_KERNELS = (
         tested_on="an H100",
     ),
 )
-HOPPER_MXFP4_KERNEL = _kernel(
-    id="C4",
-    name="cutlass-mxfp4-bf16",
-    weights="mxfp4",
-    inputs="bf16",
-    archs=(90,),
-    layout=Layout(weights=MIX_SM90, scales=(FOLD_SM90,), hidden_multiple=128, intermediate_multiple=128),
-    options={"use_w4_group_scaling": True},
-    tested_on="an H100",
+HOPPER_4_BIT_KERNELS = (
+    _kernel(
+        id="C4",
+        name="cutlass-mxfp4-bf16",
+        weights="mxfp4",
+        inputs="bf16",
+        archs=(90,),
+        layout=Layout(weights=MIX_SM90, scales=(FOLD_SM90,), hidden_multiple=128, intermediate_multiple=128),
+        options={"use_w4_group_scaling": True},
+        tested_on="an H100",
+    ),
+    _kernel(
+        id="C8",
+        name="cutlass-int4-fp8",
+        weights="int4a8",
+        inputs="fp8",
+        static_inputs=True,
+        shares_fc2_scale=True,
+        archs=(90,),
+        layout=Layout(
+            weights=(TWOS_COMPLEMENT, GATHER_INT4_SM90),
+            scales=(FOLD_INT4_SM90,),
+            hidden_multiple=128,
+            intermediate_multiple=128,
+        ),
+        options={"use_w4_group_scaling": True, "use_packed_weights": True},
+    ),
 )
 BLACKWELL_KERNELS = (
     _kernel(

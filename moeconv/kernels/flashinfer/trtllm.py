@@ -9,7 +9,7 @@ from moeconv.kernels.archs import SM10X
 from moeconv.kernels.flashinfer.library import ACTIVATION_TYPES, FlashInferCaller
 from moeconv.kernels.kernel import Kernel
 from moeconv.kernels.layout import Layout
-from moeconv.kernels.steps import BLOCK_MAJOR_K, INTERLEAVE, SHUFFLE_16, SHUFFLE_32, SWIZZLE
+from moeconv.kernels.steps import BLOCK_MAJOR_K, INTERLEAVE, SHUFFLE_16, SHUFFLE_32, SWIZZLE, TWOS_COMPLEMENT
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -23,6 +23,8 @@ _RENORMALIZE = 1  # it takes the top k logits, and then their softmax
 _FP8_QUANTIZATION_TYPES = {"fp8-block": 1, "mxfp8": 2}
 _ROW_MAJOR = 0
 _BLOCK_MAJOR = 2
+
+_WITHOUT_ROUTING_BIAS = ("trtllm_bf16_routed_moe", "trtllm_mxint4_block_scale_routed_moe")
 
 
 class TrtllmCaller(FlashInferCaller):
@@ -47,7 +49,7 @@ class TrtllmCaller(FlashInferCaller):
     def arguments(self, layer: PackedLayer) -> dict[str, Any]:
         options = dict(layer.kernel.options)
         stem = options.pop("function")
-        return {
+        arguments = {
             "gemm1_weights": layer.tensors["fc1_weight"],
             "gemm2_weights": layer.tensors["fc2_weight"],
             "num_experts": layer.count,
@@ -59,10 +61,12 @@ class TrtllmCaller(FlashInferCaller):
             "local_num_experts": layer.count,
             "routed_scaling_factor": None,
             "routing_method_type": _RENORMALIZE,
-            "activation_type": ACTIVATION_TYPES[layer.packing.activation.kind],
             **options,
             **_ARGUMENTS_BY_STEM[stem](layer),
         }
+        if stem != "mxint4_block_scale":  # it always computes SwiGLU, and has no such parameter
+            arguments["activation_type"] = ACTIVATION_TYPES[layer.packing.activation.kind]
+        return arguments
 
     def run(self, layer: PackedLayer, function: str, batch: Batch) -> Tensor:
         import torch
@@ -74,7 +78,7 @@ class TrtllmCaller(FlashInferCaller):
             arguments["topk_ids"] = _packed_routing(batch)
         else:
             arguments["routing_logits"] = _routing_logits(batch, layer.count)
-        if function != "trtllm_bf16_routed_moe":  # the only one without this parameter
+        if function not in _WITHOUT_ROUTING_BIAS:
             arguments["routing_bias"] = None
 
         output = getattr(fused_moe, function)(**arguments)
@@ -95,8 +99,9 @@ def _input_arguments(layer: PackedLayer, tokens: Tensor) -> dict[str, Tensor]:
         return {"hidden_states": codes}
     if layer.kernel.inputs == "fp8-block":  # these go in as [blocks, T]
         block_scales = block_scales.T.contiguous()
-    scale_dtype = layer.arguments["gemm1_weights_scale"].dtype
-    return {"hidden_states": codes, "hidden_states_scale": block_scales.view(scale_dtype)}
+    elif block_scales.itemsize == 1:  # these must be typed as the weights' scales are
+        block_scales = block_scales.view(layer.arguments["gemm1_weights_scale"].dtype)
+    return {"hidden_states": codes, "hidden_states_scale": block_scales}
 
 
 def _packed_routing(batch: Batch) -> Tensor:
@@ -160,6 +165,18 @@ def _fp8_per_tensor_arguments(layer: PackedLayer) -> dict[str, Any]:
     }
 
 
+def _fp8_per_channel_arguments(layer: PackedLayer) -> dict[str, Any]:
+    scales = _output_scales(layer)
+    return {
+        "gemm1_per_channel_weight_scale": layer.tensors["fc1_scale"][..., 0],
+        "gemm2_per_channel_weight_scale": layer.tensors["fc2_scale"][..., 0],
+        "output1_scale_scalar": scales.fc1,
+        "output1_scale_gate_scalar": scales.gate,
+        "output2_scale_scalar": scales.fc2,
+        "use_routing_scales_on_input": False,
+    }
+
+
 def _fp8_block_arguments(layer: PackedLayer) -> dict[str, Any]:
     arguments = {
         **_clamp_arguments(layer),
@@ -211,11 +228,21 @@ def _fp4_block_arguments(layer: PackedLayer) -> dict[str, Any]:
     return arguments
 
 
+def _int4_arguments(layer: PackedLayer) -> dict[str, Any]:
+    return {
+        **_clamp_arguments(layer),
+        "gemm1_weights_scale": layer.tensors["fc1_scale"],
+        "gemm2_weights_scale": layer.tensors["fc2_scale"],
+    }
+
+
 _ARGUMENTS_BY_STEM: dict[str, Callable[[PackedLayer], dict[str, Any]]] = {
     "bf16": _clamp_arguments,
     "fp8_per_tensor_scale": _fp8_per_tensor_arguments,
+    "fp8_per_channel_scale": _fp8_per_channel_arguments,
     "fp8_block_scale": _fp8_block_arguments,
     "fp4_block_scale": _fp4_block_arguments,
+    "mxint4_block_scale": _int4_arguments,
 }
 
 TRTLLM = TrtllmCaller()
@@ -302,6 +329,29 @@ KERNELS = (
         biases=True,
         layout=_MICROSCALED_LAYOUT,
         options={"function": "fp4_block_scale"},
+    ),
+    _kernel(
+        id="T7",
+        name="trtllm-int4-bf16",
+        weights="int4",
+        inputs="bf16",
+        activations=("swiglu", "clamped-swiglu"),
+        layout=_layout(
+            weights=(TWOS_COMPLEMENT, INTERLEAVE, SHUFFLE_32, BLOCK_MAJOR_K),
+            scales=(INTERLEAVE, SHUFFLE_32, *SWIZZLE),
+            hidden_multiple=256,
+            intermediate_multiple=256,
+        ),
+        options={"function": "mxint4_block_scale"},
+    ),
+    _kernel(
+        id="T8",
+        name="trtllm-fp8-channel",
+        weights="fp8-channel",
+        inputs="fp8-token",
+        activations=("swiglu", "relu2"),
+        layout=_layout(weights=(INTERLEAVE, SHUFFLE_32), scales=(INTERLEAVE, SHUFFLE_32)),
+        options={"function": "fp8_per_channel_scale"},
     ),
 )
 DENSE_KERNEL = Kernel(

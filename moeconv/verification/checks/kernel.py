@@ -20,6 +20,8 @@ from moeconv.verification.checks.probes import TOKENS_PER_EXPERT, Probes, make_p
 
 # The kernel's FC2 input may be a little larger than the reference's, and must not be clipped.
 _HEADROOM = 1.25
+# Experts may share FC2's input scale if their own lie within this many octaves. FP8's normal numbers span 14.
+_SHARED_OCTAVES = 4
 
 
 def check_kernel(
@@ -37,7 +39,8 @@ def check_kernel(
     count = experts.count
     experts = _repeated_to_multiple(experts, kernel.experts_multiple)
     probes = make_probes(experts.map(dequantize))
-    outputs = _run_entry_points(packed_for_probes(kernel, experts, probes, runners), probes)
+    layer = packed_for_probes(kernel, experts, probes, runners)
+    outputs = _run_in_bands(layer, probes) if kernel.shares_fc2_scale else _run_entry_points(layer, probes)
 
     errors_by_function = []
     for function, output in outputs.items():
@@ -92,6 +95,23 @@ def _run_entry_points(layer: PackedLayer, probes: Probes) -> dict[str, Tensor]:
     ids = (torch.arange(len(tokens), device=tokens.device) // TOKENS_PER_EXPERT)[:, None]
     weights = torch.ones_like(ids)
     return {function: layer(tokens, ids, weights, function) for function in layer.kernel.caller.entry_points(layer)}
+
+
+def _run_in_bands(layer: PackedLayer, probes: Probes) -> dict[str, Tensor]:
+    """Run once for each band of experts whose inputs to FC2 are of a like size, and join the outputs.
+
+    Under one scale for all, a faint expert's input would round to zero, and the expert would be blamed for it.
+    """
+    scales = layer.tensors["fc2_input_scale"]
+    bands = ((scales.max().log2() - scales.log2()) / _SHARED_OCTAVES).floor().nan_to_num()
+    outputs: dict[str, Tensor] = {}
+    for band in bands.unique():
+        members = bands == band
+        tensors = layer.tensors | {"fc2_input_scale": scales[members].max().expand(layer.count)}
+        rows = members.repeat_interleave(TOKENS_PER_EXPERT)[:, None]
+        for function, output in _run_entry_points(replace(layer, tensors=tensors), probes).items():
+            outputs[function] = output.where(rows, outputs.get(function, output))
+    return outputs
 
 
 def _diagnose(kernel: Kernel, experts: ExpertWeights[Matrices], probes: Probes, output: Tensor, index: int) -> str:

@@ -53,6 +53,7 @@ def test_every_update_equals_the_commands_output(qwen, converted, fmt):
         ("int4", "deepseek_v3", {"group_size": 64, "attention": "same", "dense": "int8"}),
         ("mxfp8", "nemotron_h", {"packed": True, **PACKED}),
         ("nvfp4", "glm4_moe", {"packed": True, **PACKED}),
+        ("int4", "glm4_moe", {"packed": True, **PACKED}),
     ],
 )
 def test_updates_take_the_served_checkpoints_form(family, converted, fmt, name, options):

@@ -43,6 +43,18 @@ def test_both_tactics_are_timed_beside_bf16(bench, tmp_path):
     assert all(0 < timing["error"] <= timing["limit"] for timing in timings)
 
 
+def test_w4a8_gets_input_scales_that_suit_the_tokens(bench, converted, tmp_path):
+    assert (
+        run(
+            "bench", converted("int4a8"), "--tokens", "1,8", "--kernel", "cutlass", "--device", "cpu", "-o", tmp_path
+        ).exit_code
+        == 0
+    )
+    timing = read_json(tmp_path, "bench.json")["timings"][0]
+    assert timing["name"] == "cutlass-int4-fp8"
+    assert 0 < timing["error"] <= timing["limit"]
+
+
 def test_a_wrong_output_fails(bench, simulated, tmp_path):
     simulated.cutlass_fused_moe = lambda *_, output, **__: output.zero_()
     result = bench()

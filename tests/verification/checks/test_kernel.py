@@ -1,5 +1,7 @@
 """The kernel check, on simulated kernels. tests/gpu has the same cases on real ones."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -10,7 +12,17 @@ from moeconv.kernels.table import KERNELS
 from moeconv.verification.checks.kernel import check_kernel
 from moeconv.verification.checks.kernel_check import KernelCheck
 from tests.support.checkpoints import EXPERT, edited
-from tests.support.experts import CLAMPED, GEGLU, LATE_CLAMP, PLAIN_CLAMP, RELU2, SITU, SWIGLU, make_experts
+from tests.support.experts import (
+    CLAMPED,
+    GEGLU,
+    LATE_CLAMP,
+    PLAIN_CLAMP,
+    RELU2,
+    SITU,
+    SWIGLU,
+    make_experts,
+    with_faint_expert,
+)
 from tests.support.faults import plant
 
 pytestmark = pytest.mark.usefixtures("simulated")
@@ -41,9 +53,16 @@ def test_valid_experts_pass(kernel, activation, biases, hidden, intermediate):
 @pytest.mark.parametrize(
     ("kernel_id", "fault"),
     [
-        *((kernel_id, fault) for kernel_id in ("C2", "C3", "T3", "T5") for fault in ("halves", "dead", "scale")),
+        *(
+            (kernel_id, fault)
+            for kernel_id in ("C2", "C3", "C8", "T3", "T5", "T7", "T8")
+            for fault in ("halves", "dead", "scale")
+        ),
         ("T5", "nibbles"),
         ("T6", "nibbles"),
+        *(("C8", fault) for fault in ("nibbles", "offset", "gather", "fold")),
+        *(("T7", fault) for fault in ("nibbles", "offset", "interleave", "swizzle")),
+        ("T8", "interleave"),
         ("T4", "interleave"),
         ("T5", "swizzle"),
         ("C5", "swizzle"),
@@ -54,7 +73,45 @@ def test_a_planted_fault_is_refused_and_named(kernel_id, fault, monkeypatch):
     kernel = KERNELS[kernel_id]
     diagnosis = plant(monkeypatch, fault)
     with pytest.raises(GateError, match=diagnosis):
-        check_kernel(kernel, make_experts(kernel.weights), "experts")
+        check_kernel(kernel, make_experts(kernel.weights, intermediate=256), "experts")
+
+
+def test_a_faint_expert_is_not_blamed_for_a_scale_that_it_shares():
+    experts = with_faint_expert(make_experts("int4a8"))
+    assert check_kernel(KERNELS["C8"], experts, "experts").max() < 0.7 * KERNELS["C8"].tolerance
+    with pytest.raises(GateError, match="expert 1"):
+        check_kernel(replace(KERNELS["C8"], shares_fc2_scale=False), experts, "experts")
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_int4_scales_that_bf16_cannot_hold(dtype):
+    experts = make_experts("int4").map(lambda stack: replace(stack, block_scales=stack.block_scales.to(dtype) * 1.003))
+    assert check_kernel(KERNELS["T7"], experts, "experts").max() < 0.7 * KERNELS["T7"].tolerance
+
+
+@pytest.mark.parametrize(
+    ("fmt", "arch", "label"),
+    [
+        ("int4a8", "sm90", "C8 (cutlass, int4a8 x fp8)"),
+        ("int4-g128", "sm90", "C8 (cutlass, int4a8 x fp8)"),
+        ("int4", "sm100", "T7 (trtllm, int4 x bf16)"),
+        ("fp8-channel", "sm100", "T8 (trtllm, fp8-channel x fp8-token)"),
+    ],
+)
+def test_the_kernels_for_groups_and_channels(qwen, tmp_path, fmt, arch, label):
+    check = moeconv.quantize(qwen, tmp_path, format=fmt, validate="kernel", arch=arch, device="cpu").checks[1]
+    assert check.ran and check.detail.startswith(f"{label} on CPU: 8 experts")
+
+
+@pytest.mark.parametrize("fmt", ["int4", "int4-g64", "int8", "fp8-channel"])
+def test_a_format_without_a_kernel_is_reported_as_unchecked(qwen, tmp_path, fmt):
+    on_hopper = {"format": fmt, "arch": "sm90", "device": "cpu"}
+    reason = f"No kernel takes these {fmt} experts on sm90"
+    with pytest.raises(moeconv.MoeconvError, match=reason):
+        moeconv.quantize(qwen, tmp_path / "refused", validate="kernel", **on_hopper)
+    report = moeconv.quantize(qwen, tmp_path / "out", **on_hopper)
+    assert not report.checks[1].ran and reason in report.checks[1].detail
+    assert all(layer.kernel_error is None for layer in report.layers)
 
 
 @pytest.mark.parametrize("activation", [PLAIN_CLAMP, LATE_CLAMP, SITU])
