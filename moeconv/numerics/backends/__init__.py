@@ -95,6 +95,9 @@ _FP8_CODINGS = frozenset(
         Coding("e4m3", block=(1, 32), scale_type="e8m0"),
     }
 )
+_INT4_CODINGS = frozenset(Coding("int4", block=(1, width), scale_type="bf16") for width in (32, 64, 128))
+_INT8_CODINGS = frozenset({Coding("int8", block=(1, 0), scale_type="f32")})
+_COMPILED_CODINGS = _FP4_CODINGS | _FP8_CODINGS | _INT4_CODINGS | _INT8_CODINGS
 
 BACKENDS: dict[str, BackendFacts] = {
     "cpu": BackendFacts(
@@ -102,16 +105,16 @@ BACKENDS: dict[str, BackendFacts] = {
         package="numba",
         remedy="run `pip install numba`",
         native_devices=("cpu",),
-        codings=_FP4_CODINGS | _FP8_CODINGS,
-        searched_codings=_FP4_CODINGS,
+        codings=_COMPILED_CODINGS,
+        searched_codings=_FP4_CODINGS | _INT4_CODINGS,
     ),
     "triton": BackendFacts(
         name="triton",
         package="triton",
         remedy="run `pip install triton`",
         native_devices=("cuda",),
-        codings=_FP4_CODINGS | _FP8_CODINGS,
-        searched_codings=_FP4_CODINGS,
+        codings=_COMPILED_CODINGS,
+        searched_codings=_FP4_CODINGS | _INT4_CODINGS,
         sets_flags=True,
         interpreter_variable="TRITON_INTERPRET",
     ),

@@ -13,7 +13,8 @@ from moeconv.numerics.backends import BACKENDS, torch_backend
 from moeconv.numerics.backends import cpu_kernels as kernels
 from moeconv.numerics.backends.buffers import as_bytes, contiguous_matrices, empty_outputs
 from moeconv.numerics.backends.cpu_vectors import LANES
-from moeconv.numerics.deviation import Deviation, run_length
+from moeconv.numerics.deviation import Deviation, half_step_share, run_length
+from moeconv.numerics.elements import Integer
 from moeconv.numerics.formats import Coding
 from moeconv.numerics.rounding import Rounding
 from moeconv.numerics.tensor import QuantizedTensor
@@ -25,6 +26,7 @@ _SLICE_ROWS = 1024
 _SCALE_KINDS = {
     None: kernels.NO_SCALE,
     "f32": kernels.F32_SCALE,
+    "bf16": kernels.BF16_SCALE,
     "e8m0": kernels.E8M0_SCALE,
     "e4m3": kernels.E4M3_SCALE,
 }
@@ -60,16 +62,24 @@ def encode(
     offsets = np.array(rounding.search.offsets if rounding.search else (), np.int32)
 
     def encode_slice(matrix: int, _slice_index: int, rows: slice) -> None:
+        slice_bits = bits[matrix, rows]
+        slice_codes = code_bytes[matrix, rows]
+        slice_scales = scale_bytes[matrix, rows.start // height :]
+        if rounding.search:
+            slice_bits, slice_codes, slice_scales = _join_rows(
+                [slice_bits, slice_codes, scale_bytes[matrix, rows]], columns // width
+            )
         kernels.encode(
-            weights=bits[matrix, rows],
+            weights=slice_bits,
             height=height,
             width=width,
+            integers=isinstance(coding.element, Integer),
             scale_kind=scale_kind,
             largest_element=largest_element,
             global_scale=global_scales[matrix],
             offsets=offsets,
-            codes=code_bytes[matrix, rows],
-            scales=scale_bytes[matrix, rows.start // height :],
+            codes=slice_codes,
+            scales=slice_scales,
         )
 
     _for_each_slice(encode_slice, bits)
@@ -102,6 +112,7 @@ def measure(weights: Tensor, quantized: QuantizedTensor) -> Deviation:
             width=width,
             run_length=run,
             error_bound=error_bound,
+            half_step_share=np.float32(half_step_share(coding) or 0),
             figures=figures[matrix, slice_index],
         )
 
@@ -118,9 +129,16 @@ def _weight_bits(weights: Tensor) -> kernels.Array:
 
 
 def _pad_to_whole_vectors(stack: Tensor, weights_per_item: int = 1) -> Tensor:
-    """Pad rows with zeros to a multiple of `LANES` weights. Only FP8 under float scales allows widths that need it."""
+    """Pad rows with zeros to a multiple of `LANES` weights. Only 8-bit codes under float scales can need it."""
     missing = -stack.shape[2] % (LANES // weights_per_item)
     return pad(stack, (0, missing)) if missing else stack
+
+
+def _join_rows(arrays: list[kernels.Array], blocks_per_row: int) -> list[kernels.Array]:
+    """View several rows of each array as one. A search takes a row's blocks 16 at a time, and a row may have only 4."""
+    rows = len(arrays[0])
+    joined = math.gcd(rows, LANES // math.gcd(LANES, blocks_per_row))
+    return [array.reshape(rows // joined, -1) for array in arrays]
 
 
 def _slice_count(bits: kernels.Array) -> int:

@@ -25,18 +25,21 @@ from moeconv.numerics.backends.cpu_vectors import (
     total,
     where,
 )
+from moeconv.numerics.deviation import SQUARED_STEP_SLACK
 from moeconv.numerics.scales import E4M3_MAX, E4M3_MIN_NORMAL, E4M3_ONE, E8M0_MAX, MIN_FLOAT_SCALE
 
 Array = np.ndarray[Any, Any]
 Vector = Any
 
-NO_SCALE, F32_SCALE, POWER_OF_TWO_SCALE, E8M0_SCALE, E4M3_SCALE = range(5)
+NO_SCALE, F32_SCALE, POWER_OF_TWO_SCALE, E8M0_SCALE, E4M3_SCALE, BF16_SCALE = range(6)
 
 # These are masks of a float32's fields, and the bits of 1.0.
 _MAGNITUDE = 0x7FFFFFFF
 _EXPONENT = 0x7F800000
 _MANTISSA = 0x007FFFFF
 _ONE = 0x3F800000
+# Adding this rounds a small float32 to an integer, ties to even, and leaves its two's complement in the low bits.
+_INTEGER_SHIFTER = 1.5 * 2**23
 
 # Helpers are compiled without reference counting, which would cost two atomic operations for each array passed.
 _inlined = njit(error_model="numpy", forceinline=True, _nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True)
@@ -81,6 +84,18 @@ def _e2m1_magnitude_codes(values: Vector) -> Vector:
 
 
 @_inlined
+def _shifted_integers(values: Vector, half_range: int) -> Vector:
+    """Return the nearest integers from `-half_range` to `half_range - 1`, with `_INTEGER_SHIFTER` added."""
+    return min(max(values, -half_range), half_range - 1) + _INTEGER_SHIFTER
+
+
+@_inlined
+def _round_to_bfloat16(bits: Vector) -> Vector:
+    """Round the bits of float32 values to BF16's precision, ties to even."""
+    return (bits + 0x7FFF + ((bits >> 16) & 1)) & -0x10000
+
+
+@_inlined
 def _absmax_scales(amax_bits: Vector, scale_kind: int, largest_element: Any, global_scale: Any) -> Vector:
     """Return the scales of 16 blocks as they are stored: as codes, or as the bits of float32 values."""
     if scale_kind == E8M0_SCALE:
@@ -94,6 +109,8 @@ def _absmax_scales(amax_bits: Vector, scale_kind: int, largest_element: Any, glo
     bits = to_bits(max(from_bits(amax_bits) / largest_element, MIN_FLOAT_SCALE))
     if scale_kind == POWER_OF_TWO_SCALE:
         bits = (bits + _MANTISSA) & _EXPONENT
+    if scale_kind == BF16_SCALE:
+        bits = _round_to_bfloat16(bits)
     return where(amax_bits < 1, _ONE, bits)
 
 
@@ -150,15 +167,65 @@ def _searched_scales(tile: Array, absmax: Vector, scale_kind: int, global_scale:
 
 
 @_inlined
-def _fill_tile(weights: Array, row: int, first_block: int, tile: Array) -> None:
-    """Copy the magnitudes of up to 16 blocks of a row into the columns of `tile`, so that each lane has a block."""
+def _int4_squared_error(tile: Array, row: int, inverse: Vector) -> Vector:
+    scaled = from_bits(load(tile, row * LANES)) * inverse
+    error = scaled - (_shifted_integers(scaled, 8) - _INTEGER_SHIFTER)
+    return error * error
+
+
+@_inlined
+def _int4_error_of_four_rows(tile: Array, row: int, inverse: Vector) -> Vector:
+    first_pair = _int4_squared_error(tile, row, inverse) + _int4_squared_error(tile, row + 1, inverse)
+    second_pair = _int4_squared_error(tile, row + 2, inverse) + _int4_squared_error(tile, row + 3, inverse)
+    return first_pair + second_pair
+
+
+@_inlined
+def _int4_error_of_eight_rows(tile: Array, row: int, inverse: Vector) -> Vector:
+    return _int4_error_of_four_rows(tile, row, inverse) + _int4_error_of_four_rows(tile, row + 4, inverse)
+
+
+@_inlined
+def _int4_error(tile: Array, inverse: Vector) -> Vector:
+    """Sum the errors of 32, 64 or 128 rows pair by pair. No loop here has more than two turns."""
+    error = filled(0.0)
+    for start_of_64 in range(0, len(tile), 64):
+        error_of_64 = filled(0.0)
+        for start_of_32 in range(start_of_64, min(start_of_64 + 64, len(tile)), 32):
+            error_of_32 = filled(0.0)
+            for row in range(start_of_32, start_of_32 + 32, 16):
+                first_half = _int4_error_of_eight_rows(tile, row, inverse)
+                error_of_32 = error_of_32 + (first_half + _int4_error_of_eight_rows(tile, row + 8, inverse))
+            error_of_64 = error_of_64 + error_of_32
+        error = error + error_of_64
+    return error
+
+
+@_inlined
+def _searched_int4_scales(tile: Array, absmax: Vector, offsets: Array) -> Vector:
+    """Return the best BF16 scale for each of 16 blocks, as the bits of a float32."""
+    start_inverse = 1 / from_bits(absmax)
+    best = absmax
+    least_error = filled(np.inf)
+    for offset in offsets:
+        candidate = _round_to_bfloat16(to_bits(max(from_bits(absmax) * (1 + offset / 32), MIN_FLOAT_SCALE)))
+        ratio = from_bits(candidate) * start_inverse
+        error = _int4_error(tile, 1 / from_bits(candidate)) * (ratio * ratio)
+        best = where(error < least_error, candidate, best)
+        least_error = min(error, least_error)
+    return best
+
+
+@_inlined
+def _fill_tile(weights: Array, row: int, first_block: int, tile: Array, mask: int) -> None:
+    """Copy the masked bits of up to 16 blocks of a row into the columns of `tile`, so that each lane has a block."""
     width = len(tile)
     shift = 32 - 8 * weights.itemsize
     for lane in range(min(weights.shape[1] // width - first_block, LANES)):
         # Unsigned indices spare numba its test for negative ones.
         start = np.uint64((first_block + lane) * width)
         for index in range(width):
-            tile[index, lane] = (weights[row, start + np.uint64(index)] << shift) & _MAGNITUDE
+            tile[index, lane] = (weights[row, start + np.uint64(index)] << shift) & mask
 
 
 @_inlined
@@ -188,6 +255,23 @@ def _encode_row(weights: Array, row_start: int, width: int, divisors: Array, cod
             store(codes, index, _e4m3_magnitude_codes(scaled) | ((to_bits(scaled) >> 24) & 0x80))
 
 
+@_inlined
+def _encode_integer_row(weights: Array, row_start: int, width: int, inverses: Array, codes: Array) -> None:
+    columns = weights.shape[1]
+    packed = codes.shape[1] < columns
+    block = 0
+    block_end = row_start + width
+    for index in range(row_start, row_start + columns, LANES):
+        if index == block_end:
+            block += 1
+            block_end += width
+        scaled = from_bits(_load_float_bits(weights, index)) * inverses[np.uint64(block)]
+        if packed:
+            store_nibbles(codes, index >> 1, (to_bits(_shifted_integers(scaled, 8)) + 8) & 0xF)
+        else:
+            store(codes, index, to_bits(_shifted_integers(scaled, 128)))
+
+
 @_compiled
 def amax_bits(weights: Array) -> Any:
     """Return the largest magnitude, as the bits of a float32."""
@@ -202,6 +286,7 @@ def encode(
     weights: Array,
     height: int,
     width: int,
+    integers: bool,
     scale_kind: int,
     largest_element: Any,
     global_scale: Any,
@@ -211,15 +296,17 @@ def encode(
 ) -> None:
     """Fill `codes` and `scales`, both as bytes, one row of `height` by `width` blocks at a time.
 
-    The codes are E2M1 if `codes` is narrower than `weights`, and otherwise E4M3. Empty `offsets` mean absmax.
+    The codes are INT4 or E2M1 if `codes` is narrower than `weights`, and otherwise INT8 or E4M3. Empty `offsets` mean
+    absmax.
     """
     rows, columns = weights.shape
     block_count = (columns + width - 1) // width
     # These have a vector of room to spare, because whole vectors are loaded and stored.
     block_amax = np.zeros(block_count + LANES, np.int32)
     stored_words = np.empty(block_count + LANES, np.int32)
-    divisors = np.empty(block_count + LANES, np.float32)
+    factors = np.empty(block_count + LANES, np.float32)  # integers multiply by these, and floats divide
     tile = np.zeros((width if len(offsets) else 0, LANES), np.int32)
+    stored_halves = stored_words.view(np.uint16)
     stored_bytes = stored_words.view(np.uint8)
 
     for top in range(0, rows, height):
@@ -231,19 +318,28 @@ def encode(
 
         for first_block in range(0, block_count, LANES):
             stored = _absmax_scales(load(block_amax, first_block), scale_kind, largest_element, global_scale)
-            if len(offsets):
-                _fill_tile(weights, top, first_block, tile)
+            if len(offsets) and integers:
+                _fill_tile(weights, top, first_block, tile, -1)
+                stored = _searched_int4_scales(tile, stored, offsets)
+            elif len(offsets):
+                _fill_tile(weights, top, first_block, tile, _MAGNITUDE)
                 stored = _searched_scales(tile, stored, scale_kind, global_scale, offsets)
-            store(divisors, first_block, _scale_values(stored, scale_kind) * global_scale)
+            divisors = _scale_values(stored, scale_kind) * global_scale
+            store(factors, first_block, 1 / divisors if integers else divisors)
             if scale_kind in (E8M0_SCALE, E4M3_SCALE):
                 store(stored_bytes, first_block, stored)
+            elif scale_kind == BF16_SCALE:
+                store(stored_halves, first_block, stored >> 16)
             else:
                 store(stored_words, first_block, stored)
         for index in range(scales.shape[1]):
             scales[top // height, index] = stored_bytes[index]
 
         for row_start in row_starts:
-            _encode_row(weights, row_start, width, divisors, codes)
+            if integers:
+                _encode_integer_row(weights, row_start, width, factors, codes)
+            else:
+                _encode_row(weights, row_start, width, factors, codes)
 
 
 @_compiled
@@ -256,9 +352,13 @@ def measure(
     width: int,
     run_length: int,
     error_bound: Any,
+    half_step_share: Any,
     figures: Array,
 ) -> None:
-    """Decode through `table`, and write the four figures of a `Deviation` into `figures`."""
+    """Decode through `table`, and write the four figures of a `Deviation` into `figures`.
+
+    `half_step_share` is 0 unless the codes are integers, whose blocks lie within one row.
+    """
     rows, columns = weights.shape
     code_shift = table.itemsize // 8  # 1 where a byte holds two codes, and 0 where it holds one
     run_starts = np.arange(0, columns, run_length)
@@ -267,6 +367,7 @@ def measure(
     total_energy = 0.0
     excess = np.float32(0)
     amax = filled(0)
+    half_step = filled(0.0)
     for row in range(rows):
         row_start = row * columns
         block_row = row // height
@@ -274,7 +375,12 @@ def measure(
         row_energy = filled(0.0)
         for run in range(len(block_of_run)):
             scale = multipliers[block_row, block_of_run[run]]
+            if half_step_share and (run == 0 or width == run_length):
+                block_end = min(run * run_length + width, columns)
+                peak = _block_amax_bits(weights, range(row_start, row_start + 1), run * run_length, block_end)
+                half_step = from_bits(filled(peak)) * half_step_share
             run_excess = filled(0.0)
+            step_excess = filled(0.0)
             run_end = row_start + min((run + 1) * run_length, columns)
             for index in range(row_start + run * run_length, run_end, LANES):
                 bits = _load_float_bits(weights, index)
@@ -285,8 +391,12 @@ def measure(
                 row_error = row_error + error
                 row_energy = row_energy + energy
                 run_excess = run_excess + (error - energy * (error_bound * error_bound))
+                if half_step_share:
+                    step_excess = step_excess + (error - min(energy, half_step * half_step) * SQUARED_STEP_SLACK)
                 amax = max(amax, bits & _MAGNITUDE)
             excess = max(excess, total(run_excess))
+            if half_step_share:
+                excess = max(excess, total(step_excess))
         total_error += total(row_error)
         total_energy += total(row_energy)
     figures[0] = total_error

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from moeconv.numerics.deviation import Deviation, run_length
+from moeconv.numerics.deviation import Deviation, run_length, step_allowance
 from moeconv.numerics.elements import Element
 from moeconv.numerics.formats import Coding
 from moeconv.numerics.rounding import Rounding
@@ -53,7 +53,11 @@ def measure(weights: Tensor, quantized: QuantizedTensor) -> Deviation:
         decoded = quantized.map(itemgetter(slice(index, index + 1))).decode()[0]
         error = _to_blocks((decoded - source).square(), 1, run).sum(-1)
         energy = _to_blocks(source.square(), 1, run).sum(-1)
-        excess = (error - quantized.format.error_bound**2 * energy).max().clamp(min=0)
+        allowed = quantized.format.error_bound**2 * energy
+        by_steps = step_allowance(source, quantized.coding)
+        if by_steps is not None:
+            allowed = allowed.minimum(by_steps)
+        excess = (error - allowed).max().clamp(min=0)
         figures.append(torch.stack([error.sum(), energy.sum(), excess, source.abs().max()]))
     return Deviation.of_parts(torch.stack(figures)[:, None])
 

@@ -13,7 +13,8 @@ from moeconv.errors import MoeconvError
 from moeconv.numerics.backends import BACKENDS, torch_backend
 from moeconv.numerics.backends import triton_kernels as kernels
 from moeconv.numerics.backends.buffers import as_bytes, contiguous_matrices, empty_outputs
-from moeconv.numerics.deviation import Deviation, run_length
+from moeconv.numerics.deviation import Deviation, half_step_share, run_length
+from moeconv.numerics.elements import INT4, INT8
 from moeconv.numerics.formats import Coding
 from moeconv.numerics.rounding import Rounding
 from moeconv.numerics.tensor import QuantizedTensor
@@ -33,10 +34,12 @@ class _Tile:
 _AMAX_TILE = _Tile(weights=16384, warps=8)
 _ABSMAX_TILE = _Tile(weights=4096, warps=4)
 _SEARCH_TILE = _Tile(weights=2048, warps=4)
+_INT4_ABSMAX_TILE = _Tile(weights=4096, warps=4)
+_INT4_SEARCH_TILE = _Tile(weights=2048, warps=4)
+_ROWS_TILE = _Tile(weights=4096, warps=4)
 _MEASURE_TILE = _Tile(weights=4096, warps=4)
 _SQUARE_TILE_SHAPE = (128, 128)
 _SQUARE_TILE_WARPS = 8
-_WIDEST_ROW_PIECE = 512
 
 
 def amax(weights: Tensor, flags: Tensor | None = None, flag: int = 0) -> Tensor:
@@ -74,17 +77,19 @@ class _Encoding:
 
     def launch_for_rows(self, scales: Tensor) -> None:
         count, rows, columns = self.weights.shape
-        piece_width = min(triton.next_power_of_2(columns), _WIDEST_ROW_PIECE)
-        height = _ABSMAX_TILE.weights // piece_width
+        piece_width = min(triton.next_power_of_2(columns), _ROWS_TILE.weights)
+        height = _ROWS_TILE.weights // piece_width
         self._launch(
             kernels.encode_rows,
             (triton.cdiv(rows, height), count),
-            _ABSMAX_TILE.warps,
+            _ROWS_TILE.warps,
             codes=as_bytes(self.codes),
             scales=scales,
             rows=rows,
             columns=columns,
+            INTEGER=self.coding.element is INT8,
             POWER_OF_TWO=self.rounding.power_of_two,
+            NATIVE=has_native_fp8(self.weights.device),
             HEIGHT=height,
             WIDTH=piece_width,
             STEPS=triton.cdiv(columns, piece_width),
@@ -108,6 +113,24 @@ class _Encoding:
             PACKED=packed,
             E8M0=self.coding.scale_type == "e8m0",
             OFFSETS=search.offsets if search else None,
+            NATIVE=has_native_fp8(self.weights.device),
+            BLOCKS=tile.weights // width,
+        )
+
+    def launch_for_int4(self, scales: Tensor) -> None:
+        count, rows, columns = self.weights.shape
+        width = self.coding.block[1]
+        search = self.rounding.search
+        tile = _INT4_SEARCH_TILE if search else _INT4_ABSMAX_TILE
+        self._launch(
+            kernels.encode_int4,
+            (triton.cdiv(rows * columns, tile.weights), count),
+            tile.warps,
+            codes=self.codes.view(torch.int32),
+            scales=scales.view(torch.int16),
+            block_count=rows * columns // width,
+            WIDTH=width,
+            OFFSETS=search.offsets if search else None,
             BLOCKS=tile.weights // width,
         )
 
@@ -126,6 +149,7 @@ class _Encoding:
             HEIGHT=height,
             WIDTH=width,
             POWER_OF_TWO=self.rounding.power_of_two,
+            NATIVE=has_native_fp8(self.weights.device),
         )
 
     def _launch(self, kernel: Any, grid: tuple[int, ...], warps: int, **arguments: object) -> None:
@@ -137,7 +161,6 @@ class _Encoding:
             flags=self.flags,
             flag=self.flag,
             stride=self.weights.stride(0),
-            NATIVE=has_native_fp8(self.weights.device),
             **arguments,
         )
 
@@ -175,6 +198,8 @@ def encode(
         encoding.launch_for_tiles(scales)
     elif coding.block[1] == 0:
         encoding.launch_for_rows(scales)
+    elif coding.element is INT4:
+        encoding.launch_for_int4(scales)
     else:
         encoding.launch_for_runs(scales)
     return codes, scales
@@ -192,6 +217,10 @@ def measure(weights: Tensor, quantized: QuantizedTensor) -> Deviation:
     runs_per_program = _MEASURE_TILE.weights // run
     program_count = triton.cdiv(rows * triton.cdiv(columns, run), runs_per_program)
     figures = weights.new_empty((count, program_count, 4), dtype=torch.float32)
+    share = half_step_share(coding)
+    row_peaks = None
+    if share is not None and width > run:
+        row_peaks = torch.linalg.vector_norm(weights, torch.inf, dim=2).float().contiguous()
     _launch(
         kernels.measure,
         (program_count, count),
@@ -200,6 +229,7 @@ def measure(weights: Tensor, quantized: QuantizedTensor) -> Deviation:
         codes=as_bytes(quantized.codes).contiguous(),
         table=coding.element.byte_values(weights.device),
         multipliers=quantized.multipliers().contiguous(),
+        row_peaks=row_peaks,
         figures=figures,
         stride=weights.stride(0),
         rows=rows,
@@ -207,6 +237,7 @@ def measure(weights: Tensor, quantized: QuantizedTensor) -> Deviation:
         height=height,
         width=width,
         error_bound=quantized.format.error_bound,
+        HALF_STEP_SHARE=share,
         PER_BYTE=coding.element.codes_per_byte,
         RUN=run,
         RUNS=runs_per_program,

@@ -8,6 +8,7 @@ import triton.language as tl
 
 from moeconv.numerics.backends.triton_math import (
     E8M0_NAN,
+    SQUARED_STEP_SLACK,
     amax_of,
     divide,
     e4m3_codes,
@@ -16,9 +17,13 @@ from moeconv.numerics.backends.triton_math import (
     e8m0_inverses,
     e8m0_scale_codes,
     float_scale,
+    int4_codes,
+    int8_codes,
     is_not_finite,
     load_as_float32,
     maximum_keeping_nan,
+    round_to_bfloat16,
+    searched_int4_scales,
     searched_scale_codes,
     small_float_codes,
     to_bits,
@@ -86,14 +91,52 @@ def encode_runs(
         scaled = divide(values, (e4m3_values(scale_codes) * global_scale)[:, None], NATIVE)
 
     if PACKED:
-        WORDS_PER_BLOCK: tl.constexpr = WIDTH // 8
-        WORDS: tl.constexpr = BLOCKS * WORDS_PER_BLOCK
         nibbles = small_float_codes(tl.minimum(tl.abs(scaled), 6.0), 1, 0) | tl.where(values < 0, 8, 0)
-        words = tl.sum(tl.reshape(nibbles, (WORDS, 8)) << (4 * tl.arange(0, 8)[None, :]), 1)
-        word = tl.program_id(0) * WORDS + tl.arange(0, WORDS)
-        tl.store(codes + matrix * block_count * WORDS_PER_BLOCK + word, words, word < block_count * WORDS_PER_BLOCK)
+        _store_nibbles(codes, nibbles, matrix, block_count)
     else:
         tl.store(codes + matrix * block_count * WIDTH + index, e4m3_codes(scaled, NATIVE), inside[:, None])
+
+
+@triton.jit(do_not_specialize=["flag"])
+def encode_int4(
+    weights: tl.tensor,
+    flags: tl.tensor,
+    flag: int,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    stride: int,
+    block_count: int,
+    WIDTH: tl.constexpr,
+    OFFSETS: tl.constexpr,
+    BLOCKS: tl.constexpr,
+) -> None:
+    """Encode `BLOCKS` blocks that are runs of one row as INT4 in 32-bit words. `scales` takes the bits of BF16."""
+    matrix = tl.program_id(1).to(tl.int64)
+    block = tl.program_id(0) * BLOCKS + tl.arange(0, BLOCKS)
+    inside = block < block_count
+    index = block[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :]
+    values = load_as_float32(weights + matrix * stride + index, inside[:, None])
+    block_amax = amax_of(values, 1)
+
+    scale = round_to_bfloat16(float_scale(block_amax, 7.5, False))
+    if OFFSETS is not None:
+        scale = searched_int4_scales(values, scale, OFFSETS)
+    # Rounding a NaN's bits may carry it into a zero.
+    stored_scales = (to_bits(tl.where(is_not_finite(block_amax), block_amax, scale)) >> 16).to(tl.int16)
+    tl.store(scales + matrix * block_count + block, stored_scales, inside)
+    if flags is not None:
+        tl.store(flags + flag + tl.zeros_like(block), 1, is_not_finite(block_amax))
+    _store_nibbles(codes, int4_codes(values * tl.div_rn(1.0, scale)[:, None]), matrix, block_count)
+
+
+@triton.jit
+def _store_nibbles(codes: tl.tensor, nibbles: tl.tensor, matrix: tl.tensor, block_count: int) -> None:
+    """Store this program's 4-bit codes `[blocks, width]`, eight to a word."""
+    WORDS_PER_BLOCK: tl.constexpr = nibbles.shape[1] // 8
+    WORDS: tl.constexpr = nibbles.shape[0] * WORDS_PER_BLOCK
+    words = tl.sum(tl.reshape(nibbles, (WORDS, 8)) << (4 * tl.arange(0, 8)[None, :]), 1)
+    word = tl.program_id(0) * WORDS + tl.arange(0, WORDS)
+    tl.store(codes + matrix * block_count * WORDS_PER_BLOCK + word, words, word < block_count * WORDS_PER_BLOCK)
 
 
 @triton.jit(do_not_specialize=["flag"])
@@ -123,7 +166,7 @@ def encode_tiles(
         scale = tl.load(global_scales + matrix)
     else:
         tile_amax = amax_of(values, None)
-        scale = float_scale(tile_amax, POWER_OF_TWO)
+        scale = float_scale(tile_amax, 448.0, POWER_OF_TWO)
         if flags is not None:
             tl.store(flags + flag, 1, is_not_finite(tile_amax))
         tile = (matrix * tl.num_programs(1) + tl.program_id(1)) * tl.num_programs(0) + tl.program_id(0)
@@ -142,34 +185,47 @@ def encode_rows(
     stride: int,
     rows: int,
     columns: int,
+    INTEGER: tl.constexpr,
     POWER_OF_TWO: tl.constexpr,
     NATIVE: tl.constexpr,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
     STEPS: tl.constexpr,
 ) -> None:
-    """Encode rows as E4M3 under a float32 scale each. They are read twice in `STEPS` pieces, so any width will do."""
+    """Encode rows as INT8 or E4M3 under a float32 scale each.
+
+    They come in `STEPS` pieces, so any width will do. The first piece stays in registers, and the rest are read twice.
+    """
     matrix = tl.program_id(1).to(tl.int64)
     row = tl.program_id(0) * HEIGHT + tl.arange(0, HEIGHT)[:, None]
-    largest = tl.zeros((HEIGHT, WIDTH), tl.float32)
-    for step in range(STEPS):
-        column = step * WIDTH + tl.arange(0, WIDTH)[None, :]
-        inside = (row < rows) & (column < columns)
-        values = load_as_float32(weights + matrix * stride + (row * columns + column), inside)
-        largest = maximum_keeping_nan(largest, tl.abs(values))
+    column = tl.arange(0, WIDTH)[None, :]
+    sources = weights + matrix * stride + (row * columns + column)
+    targets = codes + matrix * rows * columns + (row * columns + column)
+    first_inside = (row < rows) & (column < columns)
+    first_values = load_as_float32(sources, first_inside)
+    row_amax = amax_of(first_values, 1)[:, None]
+    for step in range(1, STEPS):
+        values = load_as_float32(sources + step * WIDTH, (row < rows) & (step * WIDTH + column < columns))
+        row_amax = maximum_keeping_nan(row_amax, amax_of(values, 1)[:, None])
 
-    row_amax = amax_of(largest, 1)[:, None]
-    scale = float_scale(row_amax, POWER_OF_TWO)
+    scale = float_scale(row_amax, 127.0 if INTEGER else 448.0, POWER_OF_TWO)
     tl.store(scales + matrix * rows + row, scale, row < rows)
     if flags is not None:
         tl.store(flags + flag + tl.zeros_like(row), 1, is_not_finite(row_amax))
 
-    for step in range(STEPS):
-        column = step * WIDTH + tl.arange(0, WIDTH)[None, :]
-        inside = (row < rows) & (column < columns)
-        values = load_as_float32(weights + matrix * stride + (row * columns + column), inside)
-        encoded = e4m3_codes(divide(values, scale, NATIVE), NATIVE)
-        tl.store(codes + matrix * rows * columns + (row * columns + column), encoded, inside)
+    tl.store(targets, _byte_codes(first_values, scale, INTEGER, NATIVE), first_inside)
+    for step in range(1, STEPS):
+        inside = (row < rows) & (step * WIDTH + column < columns)
+        values = load_as_float32(sources + step * WIDTH, inside)
+        tl.store(targets + step * WIDTH, _byte_codes(values, scale, INTEGER, NATIVE), inside)
+
+
+@triton.jit
+def _byte_codes(values: tl.tensor, scale: tl.tensor, INTEGER: tl.constexpr, NATIVE: tl.constexpr) -> tl.tensor:
+    if INTEGER:
+        return int8_codes(values * tl.div_rn(1.0, scale))
+    else:
+        return e4m3_codes(divide(values, scale, NATIVE), NATIVE)
 
 
 @triton.jit
@@ -178,6 +234,7 @@ def measure(
     codes: tl.tensor,
     table: tl.tensor,
     multipliers: tl.tensor,
+    row_peaks: tl.tensor,
     figures: tl.tensor,
     stride: int,
     rows: int,
@@ -185,11 +242,16 @@ def measure(
     height: int,
     width: int,
     error_bound: float,
+    HALF_STEP_SHARE: tl.constexpr,
     PER_BYTE: tl.constexpr,
     RUN: tl.constexpr,
     RUNS: tl.constexpr,
 ) -> None:
-    """Decode `RUNS` runs of `RUN` weights through `table`, and write the four figures of a `Deviation` for them."""
+    """Decode `RUNS` runs of `RUN` weights through `table`, and write the four figures of a `Deviation` for them.
+
+    `HALF_STEP_SHARE` is None unless the codes are integers. It is a share of `row_peaks`, or without those of the run's
+    own largest magnitude.
+    """
     matrix = tl.program_id(1).to(tl.int64)
     run = tl.program_id(0) * RUNS + tl.arange(0, RUNS)[:, None]
     runs_per_row = tl.cdiv(columns, RUN)
@@ -205,10 +267,19 @@ def measure(
     scale = tl.load(multipliers + block, row < rows, other=0.0)
     difference = tl.load(table + byte.to(tl.int32) * PER_BYTE + index % PER_BYTE) * scale - source
     error = tl.sum(difference * difference, 1)
-    energy = tl.sum(source * source, 1)
+    squares = source * source
+    energy = tl.sum(squares, 1)
+    allowed = error_bound * error_bound * energy
+    if HALF_STEP_SHARE is not None:
+        if row_peaks is None:
+            peak = amax_of(source, 1)[:, None]
+        else:
+            peak = tl.load(row_peaks + matrix * rows + row, row < rows, other=0.0)
+        half_step = peak * HALF_STEP_SHARE
+        allowed = tl.minimum(allowed, tl.sum(tl.minimum(squares, half_step * half_step), 1) * SQUARED_STEP_SLACK)
 
     own_figures = figures + (matrix * tl.num_programs(0) + tl.program_id(0)) * 4
     tl.store(own_figures, tl.sum(error))
     tl.store(own_figures + 1, tl.sum(energy))
-    tl.store(own_figures + 2, tl.maximum(tl.max(error - error_bound * error_bound * energy), 0.0))
+    tl.store(own_figures + 2, tl.maximum(tl.max(error - allowed), 0.0))
     tl.store(own_figures + 3, amax_of(source, None))

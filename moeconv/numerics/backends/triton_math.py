@@ -7,7 +7,7 @@ interpreter, integer arithmetic and true division give the same bytes.
 import triton
 import triton.language as tl
 
-from moeconv.numerics import scales
+from moeconv.numerics import deviation, scales
 
 # Kernels can read only those globals that are marked as constants.
 E4M3_ONE = tl.constexpr(scales.E4M3_ONE)
@@ -16,12 +16,15 @@ E4M3_MAX = tl.constexpr(scales.E4M3_MAX)
 E8M0_MAX = tl.constexpr(scales.E8M0_MAX)
 E8M0_NAN = tl.constexpr(255)
 MIN_FLOAT_SCALE = tl.constexpr(scales.MIN_FLOAT_SCALE)
+SQUARED_STEP_SLACK = tl.constexpr(deviation.SQUARED_STEP_SLACK)
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 # These are masks of a float32's fields.
 EXPONENT = tl.constexpr(0x7F800000)
 MANTISSA = tl.constexpr(0x007FFFFF)
 MAGNITUDE = tl.constexpr(0x7FFFFFFF)
+# Adding this rounds a small float32 to an integer, ties to even, and leaves its two's complement in the low bits.
+INTEGER_SHIFTER = tl.constexpr(1.5 * 2**23)
 
 
 @triton.jit
@@ -98,9 +101,31 @@ def e4m3_codes(values: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def float_scale(amax: tl.tensor, POWER_OF_TWO: tl.constexpr) -> tl.tensor:
-    """Return the float32 scale of a block of E4M3 codes. It is not finite if `amax` is not."""
-    scale = tl.maximum(tl.div_rn(amax, 448.0), MIN_FLOAT_SCALE)
+def int4_codes(values: tl.tensor) -> tl.tensor:
+    return to_bits(_clamp(values, -8.0, 7.0) + (INTEGER_SHIFTER + 8)) & 0xF
+
+
+@triton.jit
+def int8_codes(values: tl.tensor) -> tl.tensor:
+    return to_bits(_clamp(values, -128.0, 127.0) + INTEGER_SHIFTER).to(tl.uint8)
+
+
+@triton.jit
+def _clamp(values: tl.tensor, LOWEST: tl.constexpr, HIGHEST: tl.constexpr) -> tl.tensor:
+    return tl.minimum(tl.maximum(values, LOWEST), HIGHEST)
+
+
+@triton.jit
+def round_to_bfloat16(values: tl.tensor) -> tl.tensor:
+    """Round finite float32 values to BF16's precision, ties to even. Triton's interpreter would cast differently."""
+    bits = to_bits(values)
+    return from_bits((bits + 0x7FFF + ((bits >> 16) & 1)) & -0x10000)
+
+
+@triton.jit
+def float_scale(amax: tl.tensor, LARGEST: tl.constexpr, POWER_OF_TWO: tl.constexpr) -> tl.tensor:
+    """Return the float32 scale that brings `amax` to the element's `LARGEST`. It is not finite if `amax` is not."""
+    scale = tl.maximum(tl.div_rn(amax, LARGEST), MIN_FLOAT_SCALE)
     if POWER_OF_TWO:
         scale = from_bits((to_bits(scale) + MANTISSA) & EXPONENT)
     scale = tl.where(amax == 0, 1.0, scale)
@@ -146,12 +171,11 @@ def _add_neighbours(values: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _pairwise_sum(values: tl.tensor) -> tl.tensor:
-    """Sum rows of 16 or 32 values pair by pair, as the torch back end does."""
-    eighths = _add_neighbours(_add_neighbours(_add_neighbours(values)))
-    if values.shape[1] == 16:
-        return tl.sum(eighths, 1)
+    """Sum rows pair by pair, as the torch back end does. Their length is a power of two."""
+    if values.shape[1] == 2:
+        return tl.sum(values, 1)
     else:
-        return tl.sum(_add_neighbours(eighths), 1)
+        return _pairwise_sum(_add_neighbours(values))
 
 
 @triton.jit
@@ -187,6 +211,31 @@ def searched_scale_codes(
             least_error = error * (ratio * ratio)
         else:
             ratio = divisor * start_inverse
+            error *= ratio * ratio
+            best = tl.where(error < least_error, candidate, best)
+            least_error = tl.minimum(error, least_error)
+    return best
+
+
+@triton.jit
+def searched_int4_scales(values: tl.tensor, absmax_scales: tl.tensor, OFFSETS: tl.constexpr) -> tl.tensor:
+    """Return the BF16 scale, as a float32, under which each row of `values` has the least squared error as INT4."""
+    for index in tl.static_range(len(OFFSETS)):
+        if index == 0:
+            candidate = absmax_scales
+        else:
+            candidate = round_to_bfloat16(tl.maximum(absmax_scales * (1 + OFFSETS[index] / 32), MIN_FLOAT_SCALE))
+        inverse = tl.div_rn(1.0, candidate)
+        scaled = values * inverse[:, None]
+        difference = scaled - ((_clamp(scaled, -8.0, 7.0) + INTEGER_SHIFTER) - INTEGER_SHIFTER)
+        error = _pairwise_sum(difference * difference)
+        if index == 0:
+            start_inverse = inverse
+            ratio = candidate * start_inverse
+            best = candidate
+            least_error = error * (ratio * ratio)
+        else:
+            ratio = candidate * start_inverse
             error *= ratio * ratio
             best = tl.where(error < least_error, candidate, best)
             least_error = tl.minimum(error, least_error)
