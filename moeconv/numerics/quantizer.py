@@ -37,7 +37,7 @@ class Quantizer:
         """Return how the block scales of `fmt` are chosen, or raise if the back end cannot choose them so."""
         name = self.rounding_name if self.can_search else "absmax"
         rounding = Rounding.for_format(fmt, name, self.power_of_two and fmt.coding.has_float_tiles)
-        BACKENDS[self.backend_name].check_rounding(rounding)
+        BACKENDS[self.backend_name].check(fmt.coding, rounding, fmt.name)
         return rounding
 
     def quantize(

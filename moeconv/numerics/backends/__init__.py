@@ -54,6 +54,7 @@ class BackendFacts:
     searched_codings: frozenset[Coding] | None = None  # those that it searches scales for itself; None means all
     can_search: bool = True
     has_power_of_two_scales: bool = True
+    falls_back: bool = True  # whether torch stands in for it where it has no code of its own
     sets_flags: bool = False  # whether its `amax` and `encode` can flag a NaN or an infinity on the device
     interpreter_variable: str | None = None  # an environment variable that makes it run on the CPU instead
 
@@ -71,7 +72,10 @@ class BackendFacts:
         codings = self.searched_codings if rounding and rounding.search else self.codings
         return codings is None or coding in codings
 
-    def check_rounding(self, rounding: Rounding) -> None:
+    def check(self, coding: Coding, rounding: Rounding, format_name: str = "this format") -> None:
+        """Raise if it can neither encode this coding so, nor leave that to torch."""
+        if not self.falls_back and not self.supports(coding):
+            raise MoeconvError(f"The {self.name} back end cannot write {format_name}. Leave out --backend {self.name}.")
         if rounding.power_of_two and not self.has_power_of_two_scales:
             raise MoeconvError(
                 f"The {self.name} back end has no power-of-two FP8 block scales. Leave out --backend {self.name}."
@@ -133,6 +137,7 @@ BACKENDS: dict[str, BackendFacts] = {
         searched_codings=frozenset(),
         can_search=False,
         has_power_of_two_scales=False,
+        falls_back=False,  # People choose it to get ModelOpt's own bytes.
     ),
 }
 

@@ -11,6 +11,12 @@ def contiguous_matrices(weights: Tensor) -> Tensor:
     return weights if weights[0].is_contiguous() else weights.contiguous()
 
 
+def has_partial_runs(weights: Tensor, coding: Coding) -> bool:
+    """Return whether blocks are stretches of a row, and the last one is cut short. No kernel takes those."""
+    height, width = coding.block_of(*weights.shape[1:])
+    return height == 1 and weights.shape[2] % width != 0
+
+
 def empty_outputs(weights: Tensor, coding: Coding) -> tuple[Tensor, Tensor | None]:
     """Return room for the packed codes, and for the block scales if the coding has them."""
     codes = weights.new_empty(coding.codes_shape(weights.shape), dtype=coding.element.torch_dtype)

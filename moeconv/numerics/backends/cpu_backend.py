@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 
 from moeconv.numerics.backends import BACKENDS, torch_backend
 from moeconv.numerics.backends import cpu_kernels as kernels
-from moeconv.numerics.backends.buffers import as_bytes, contiguous_matrices, empty_outputs
+from moeconv.numerics.backends.buffers import as_bytes, contiguous_matrices, empty_outputs, has_partial_runs
 from moeconv.numerics.backends.cpu_vectors import LANES
 from moeconv.numerics.deviation import Deviation, half_step_share, run_length
 from moeconv.numerics.elements import Integer
@@ -46,7 +46,7 @@ def amax(weights: Tensor) -> Tensor:
 def encode(
     weights: Tensor, coding: Coding, rounding: Rounding, global_scale: Tensor | None
 ) -> tuple[Tensor, Tensor | None]:
-    if not _FACTS.supports(coding, rounding):
+    if not _FACTS.supports(coding, rounding) or has_partial_runs(weights, coding):
         return torch_backend.encode(weights, coding, rounding, global_scale)
 
     padded = _pad_to_whole_vectors(weights)
@@ -88,7 +88,7 @@ def encode(
 
 def measure(weights: Tensor, quantized: QuantizedTensor) -> Deviation:
     coding = quantized.coding
-    if not _FACTS.supports(coding) or quantized.zero_points is not None:
+    if not _FACTS.supports(coding) or has_partial_runs(weights, coding) or quantized.zero_points is not None:
         return torch_backend.measure(weights, quantized)
 
     bits = _weight_bits(weights)

@@ -4,7 +4,6 @@ import torch
 from modelopt.torch.quantization.qtensor import FP8QTensor, MXFP4QTensor, MXFP8QTensor, NVFP4QTensor
 from torch import Tensor
 
-from moeconv.errors import MoeconvError
 from moeconv.numerics.backends import BACKENDS
 from moeconv.numerics.backends.torch_backend import amax, measure
 from moeconv.numerics.elements import E4M3
@@ -20,10 +19,7 @@ _FACTS = BACKENDS["modelopt"]
 def encode(
     weights: Tensor, coding: Coding, rounding: Rounding, global_scale: Tensor | None
 ) -> tuple[Tensor, Tensor | None]:
-    _FACTS.check_rounding(rounding)
-    # People choose this back end to get ModelOpt's own bytes, so torch must not stand in for it.
-    if not _FACTS.supports(coding):
-        raise MoeconvError("The modelopt back end cannot write this format. Leave out --backend modelopt.")
+    _FACTS.check(coding, rounding)
 
     codes = []
     block_scales = []

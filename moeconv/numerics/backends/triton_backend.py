@@ -12,7 +12,7 @@ from torch import Tensor
 from moeconv.errors import MoeconvError
 from moeconv.numerics.backends import BACKENDS, torch_backend
 from moeconv.numerics.backends import triton_kernels as kernels
-from moeconv.numerics.backends.buffers import as_bytes, contiguous_matrices, empty_outputs
+from moeconv.numerics.backends.buffers import as_bytes, contiguous_matrices, empty_outputs, has_partial_runs
 from moeconv.numerics.deviation import Deviation, half_step_share, run_length
 from moeconv.numerics.elements import INT4, INT8
 from moeconv.numerics.formats import Coding
@@ -178,7 +178,7 @@ def encode(
     With `flags`, the same pass sets `flags[flag]` if it meets a NaN or an infinity. Under a global scale it leaves
     that to `amax`.
     """
-    if not _FACTS.supports(coding, rounding):
+    if not _FACTS.supports(coding, rounding) or has_partial_runs(weights, coding):
         if flags is not None:
             amax(weights, flags, flag)
         return torch_backend.encode(weights, coding, rounding, global_scale)
@@ -207,7 +207,7 @@ def encode(
 
 def measure(weights: Tensor, quantized: QuantizedTensor) -> Deviation:
     coding = quantized.coding
-    if not _FACTS.supports(coding) or quantized.zero_points is not None:
+    if not _FACTS.supports(coding) or has_partial_runs(weights, coding) or quantized.zero_points is not None:
         return torch_backend.measure(weights, quantized)
 
     weights = contiguous_matrices(weights)

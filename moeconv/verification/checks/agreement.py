@@ -6,7 +6,16 @@ import torch
 from torch import Tensor
 
 from moeconv.numerics.tensor import Matrices, QuantizedTensor, piece_size, some_matrices
-from moeconv.verification.checks.runs import MOST_ERROR, Runs, block_sums, has_tiles, scales_by_run, true_indices
+from moeconv.verification.checks.runs import (
+    MOST_ERROR,
+    Runs,
+    block_sums,
+    by_run,
+    has_tiles,
+    holds_integers,
+    scales_by_run,
+    true_indices,
+)
 
 # By the bits of a code: how far the overall scale of a matrix may be off.
 _MOST_DRIFT = {4: 0.1, 8: 0.04, 16: 0.01}
@@ -15,6 +24,12 @@ _MOST_NOISE_SHARE = 0.09  # A row's usual squared error counts only up to this s
 _MOST_COLUMN_NOISE = 4.0  # A column's noise counts only up to this multiple of the rows' usual noise.
 _NOISE_MULTIPLE = 16.0  # A run may have this multiple of the squared error that is usual in its row and column.
 _OUTLIER_ENERGY = 64.0  # A run with this multiple of the mean energy holds an outlier.
+# By the bits of an integer: the relative error that a run may have on top of half a step for each weight.
+_INTEGER_RUN_BOUND = {4: 0.3, 8: 0.2}
+_MOST_CLIPPING = 0.5  # AWQ and AutoRound may shrink the range of integers by this share.
+_LEAST_SHIFT = 0.7  # In steps. Rounding can move a whole run by half a step, and a wrong zero point moves it by one.
+_LEAST_LIVE_SHIFT = 1e-6
+_MOST_SHIFTED_SHARE = 0.05
 
 
 def disagreeing(matrices: Matrices, source: Tensor) -> Tensor:
@@ -33,11 +48,7 @@ def disagreeing(matrices: Matrices, source: Tensor) -> Tensor:
 def _disagreeing(matrices: Matrices, source: Tensor) -> Tensor:
     runs = Runs.of(matrices, source)
     regions = _Regions(matrices, runs)
-    run_bound = MOST_ERROR[runs.bits]
-    if isinstance(matrices, QuantizedTensor):
-        run_bound = max(matrices.format.error_bound, _LEAST_RUN_BOUND)
-
-    wrong = _has_wrong_run(runs, run_bound) | runs.flushed() | regions.too_far()
+    wrong = _has_wrong_run(matrices, runs) | _is_shifted(matrices, runs) | runs.flushed() | regions.too_far()
     for index in true_indices(regions.mis_scaled() & ~wrong):
         # Plain rounding can drift too, as when all the weights are equal and so round the same way.
         matrix = slice(index, index + 1)
@@ -80,20 +91,48 @@ class _Regions:
         return block_sums(by_run, self._height, self._runs_across)
 
 
-def _has_wrong_run(runs: Runs, bound: float) -> Tensor:
-    """For each matrix, whether a run exceeds the relative error `bound` and also stands out from the noise."""
+def _run_bound(matrices: Matrices, bits: int) -> float:
+    if not isinstance(matrices, QuantizedTensor):
+        return MOST_ERROR[bits]
+    if holds_integers(matrices):
+        return _INTEGER_RUN_BOUND[bits]
+    return max(matrices.format.error_bound, _LEAST_RUN_BOUND)
+
+
+def _has_wrong_run(matrices: Matrices, runs: Runs) -> Tensor:
+    """For each matrix, whether a run exceeds the bound on its error and also stands out from the noise."""
+    bound = _run_bound(matrices, runs.bits)
+    by_rounding = bound**2 * runs.energy + runs.underflow
+    if holds_integers(matrices):
+        by_rounding += (_MOST_CLIPPING * runs.peaks).square()
+
     # Rounding noise varies by row with the size of the weights, and by column with GPTQ's updates.
     row_medians = runs.error.median(2, keepdim=True).values
     row_noise = torch.minimum(row_medians, runs.energy.mean(2, keepdim=True) * _MOST_NOISE_SHARE)
     column_medians = (runs.error / row_noise).nanmedian(1, keepdim=True).values
     column_noise = column_medians.nan_to_num(1.0).clamp(1, _MOST_COLUMN_NOISE)
 
-    allowed = torch.maximum(bound**2 * runs.energy + runs.underflow, _NOISE_MULTIPLE * row_noise * column_noise)
+    allowed = torch.maximum(by_rounding, _NOISE_MULTIPLE * row_noise * column_noise)
     # GPTQ may move an outlier's own error into the rest of its row.
-    allowed = allowed.clamp(min=(bound / 2 * runs.row_peaks).square())
+    allowed = allowed.clamp(min=(bound / 2 * runs.peaks.amax(2, keepdim=True)).square())
     allowed = allowed.clamp(min=runs.negligible)
     is_valid = (runs.error <= allowed) & runs.error.isfinite()
     return ~is_valid.flatten(1).all(1)
+
+
+def _is_shifted(matrices: Matrices, runs: Runs) -> Tensor:
+    """For each matrix, whether many runs lie a whole step to one side of their source, as under wrong zero points.
+
+    At 4 bits that is a relative error of about 0.3, which GPTQ reaches too, so the other limits let it pass.
+    """
+    if runs.shift is None or not isinstance(matrices, QuantizedTensor):
+        return torch.zeros(len(runs.error), dtype=torch.bool, device=runs.error.device)
+    mean_shift = runs.shift.abs() / runs.length
+    is_far = mean_shift > _LEAST_SHIFT * scales_by_run(matrices, runs.length).abs()
+    is_most_of_error = runs.length * mean_shift.square() > runs.error / 2
+    # A tool may give dead weights a scale of zero, beside which any shift is far.
+    shifted = is_far & is_most_of_error & (mean_shift > _LEAST_LIVE_SHIFT)
+    return shifted.float().mean((1, 2)) > _MOST_SHIFTED_SHARE
 
 
 def _holds_nearest_codes(matrix: Matrices, source: Tensor) -> bool:
@@ -102,6 +141,8 @@ def _holds_nearest_codes(matrix: Matrices, source: Tensor) -> bool:
         return False
     element = matrix.coding.element
     exact = source.double() / scales_by_run(matrix, 1)
+    if matrix.zero_points is not None:
+        exact += by_run(matrix, matrix.zero_points, 1)
     grid = element.byte_values(matrix.device).nan_to_num(0.0).unique().double()
     midpoints = (grid[1:] + grid[:-1]) / 2
     nearest = grid[torch.bucketize(exact.contiguous(), midpoints)]

@@ -4,12 +4,13 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
-from moeconv.numerics.formats import Coding, target_formats
+from moeconv.numerics.formats import target_formats
 from moeconv.numerics.tensor import Matrices, QuantizedTensor
-from moeconv.verification.checks.runs import Runs
+from moeconv.verification.checks.runs import Runs, has_local_scales, holds_integers
 
 # An outlier is at least this many times the median weight. Without one, the cause is a wrong scale.
 _LEAST_OUTLIER_RATIO = 1000.0
+_WIDEST_ADVISED_BLOCK = 32  # An outlier still flushes its own block.
 
 
 def sharing_a_scale(stacks: Mapping[str, Matrices], key: str, index: int) -> list[str]:
@@ -28,29 +29,26 @@ def explain_flush(matrix: QuantizedTensor, source: Tensor, sharing: Mapping[str,
     `matrix` and `source` are `[1, out, in]`. `sharing` holds, by name, each source matrix `[out, in]` under the same
     scale, this one included.
     """
-    if _has_local_scales(matrix.coding):
+    if has_local_scales(matrix.coding):
         return None
     runs = Runs.of(matrix, source)
     if not runs.flushed():
         return None
     holder_name = max(sharing, key=lambda name: float(sharing[name].abs().max()))
     holder = sharing[holder_name]
-    if holder.abs().max() < _LEAST_OUTLIER_RATIO * source.abs().median():
+    # Integers are flushed by less, and a wrong scale is no part of what `Runs` counts as their flush.
+    if not holds_integers(matrix) and holder.abs().max() < _LEAST_OUTLIER_RATIO * source.abs().median():
         return None
 
     row, column = divmod(int(holder.abs().argmax()), holder.shape[1])
-    local_formats = " or ".join(name for name, fmt in target_formats().items() if _has_local_scales(fmt.coding))
+    local_formats = " or ".join(
+        name
+        for name, fmt in target_formats().items()
+        if has_local_scales(fmt.coding) and fmt.coding.block[1] <= _WIDEST_ADVISED_BLOCK
+    )
     return (
         f"{holder_name} holds an outlier of {float(holder[row, column]):.3g} at [{row}, {column}], and under the "
         f"scale that it sets, {float(runs.lost_share()):.0%} of this matrix rounds to zero or nearly. Correct that "
         f"weight if it is damage. Otherwise choose {local_formats}, whose scales are local, or keep this module in "
         "bf16 with a recipe's [[overrides]]."
     )
-
-
-def _has_local_scales(coding: Coding) -> bool:
-    """Whether every scale covers only a part of one row, so that an outlier can harm nothing beyond its block."""
-    if coding.global_scale or not coding.block:
-        return False
-    height, width = coding.block
-    return height == 1 and width > 0

@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from moeconv.numerics.deviation import run_length
+from moeconv.numerics.deviation import in_runs, run_length, step_allowance
+from moeconv.numerics.elements import Integer
 from moeconv.numerics.formats import Coding
+from moeconv.numerics.scales import MIN_FLOAT_SCALE
 from moeconv.numerics.tensor import Matrices, QuantizedTensor, dequantize
 
 # Trained weights lie between 0.002 and 0.1. Weight decay leaves unused ones far below this, and those may be lost.
@@ -33,28 +35,35 @@ class Runs:
 
     length: int  # The number of weights in a run.
     bits: int  # The size of a code.
+    ruinous: float  # The relative error beyond which a run is ruined.
     error: Tensor  # The squared error.
     energy: Tensor  # The squared source.
     drift: Tensor  # The error times the source. It adds up under a wrong scale, and cancels under rounding.
-    underflow: Tensor  # The squared error that is to be expected where weights are too small for their scale.
-    row_peaks: Tensor  # The source's largest magnitude in each row, as `[matrices, rows, 1]`.
+    # The squared error that is to be expected where weights are too small for their scale. Integers have even steps, so
+    # for them this is all that plain rounding can cause.
+    underflow: Tensor
+    peaks: Tensor  # The source's largest magnitude.
+    shift: Tensor | None  # For integers, the sum of the errors. A wrong zero point moves a whole run one way.
 
     @classmethod
     def of(cls, matrices: Matrices, source: Tensor) -> "Runs":
         """Compares a stack `[matrices, out, in]` with its source of the same shape."""
+        length = run_length(matrices.coding) if isinstance(matrices, QuantizedTensor) else _UNQUANTIZED_RUN_LENGTH
         source = source.float()
-        row_peaks = source.abs().amax(2, keepdim=True)
-        if row_peaks.max() > _LARGEST_IN_FLOAT32:
+        peaks = in_runs(source.abs(), length).amax(3)
+        if peaks.max() > _LARGEST_IN_FLOAT32:
             source = source.double()
-            row_peaks = row_peaks.double()
+            peaks = peaks.double()
 
         if isinstance(matrices, QuantizedTensor):
-            length = run_length(matrices.coding)
             bits = matrices.coding.element.bits
-            underflow = length * _underflow_error(matrices, length).to(source.dtype).square()
+            ruinous = MOST_ERROR[bits]
+            if has_local_scales(matrices.coding):
+                ruinous = max(ruinous, matrices.format.error_bound)
+            underflow = _underflow(matrices, source, length)
         else:
-            length = _UNQUANTIZED_RUN_LENGTH
             bits = _UNQUANTIZED_BITS
+            ruinous = MOST_ERROR[bits]
             underflow = source.new_zeros(1, 1, 1)
 
         difference = dequantize(matrices).float() - source
@@ -62,23 +71,25 @@ class Runs:
         return cls(
             length=length,
             bits=bits,
+            ruinous=ruinous,
             error=error,
             energy=block_sums(source.square(), 1, length),
             drift=block_sums(difference * source, 1, length),
             underflow=underflow.expand_as(error),
-            row_peaks=row_peaks,
+            peaks=peaks,
+            shift=block_sums(difference, 1, length) if holds_integers(matrices) else None,
         )
 
     @property
     def negligible(self) -> Tensor:
         """The squared error that a run may have whatever its size, because it underflows or the matrix dwarfs it."""
-        matrix_peaks = self.row_peaks.amax(1, keepdim=True)
+        matrix_peaks = self.peaks.amax((1, 2), keepdim=True)
         return self.underflow + (_NEGLIGIBLE_BESIDE_PEAK * matrix_peaks).square() + 1e-22
 
     def lost_share(self) -> Tensor:
         """For each matrix, the share of its live runs that are ruined by an error which counts as `negligible`."""
         live = self.energy >= self.length * LIVE_RMS**2
-        ruinous_error = MOST_ERROR[self.bits] ** 2 * self.energy
+        ruinous_error = self.ruinous**2 * self.energy
         lost = live & (self.error > ruinous_error) & (self.error <= ruinous_error + self.negligible)
         return lost.sum((1, 2)) / live.sum((1, 2)).clamp(min=1)
 
@@ -90,6 +101,18 @@ class Runs:
 def has_tiles(coding: Coding) -> bool:
     """Whether a block spans several rows, as in the 128 x 128 tiles of fp8-block."""
     return bool(coding.block) and coding.block[0] > 1
+
+
+def has_local_scales(coding: Coding) -> bool:
+    """Whether every scale covers only a part of one row, so that an outlier can harm nothing beyond its block."""
+    if coding.global_scale or not coding.block:
+        return False
+    height, width = coding.block
+    return height == 1 and width > 0
+
+
+def holds_integers(matrices: Matrices) -> bool:
+    return isinstance(matrices, QuantizedTensor) and isinstance(matrices.coding.element, Integer)
 
 
 def true_indices(mask: Tensor) -> list[int]:
@@ -109,11 +132,23 @@ def block_sums(values: Tensor, height: int, width: int) -> Tensor:
 
 def scales_by_run(matrices: QuantizedTensor, length: int) -> Tensor:
     """The block scale times the global scale for each run of `length` weights, as `[matrices, rows, runs]`."""
+    return by_run(matrices, matrices.multipliers(), length)
+
+
+def by_run(matrices: QuantizedTensor, by_block: Tensor, length: int) -> Tensor:
+    """Repeats each block's entry for each of its runs of `length` weights."""
     _, rows, columns = matrices.shape
     height, width = matrices.coding.block_of(rows, columns)
     row_blocks = torch.arange(rows, device=matrices.device) // height
     column_blocks = torch.arange(0, columns, length, device=matrices.device) // width
-    return matrices.multipliers()[:, row_blocks][:, :, column_blocks]
+    return by_block[:, row_blocks][:, :, column_blocks]
+
+
+def _underflow(matrices: QuantizedTensor, source: Tensor, length: int) -> Tensor:
+    by_steps = step_allowance(source, matrices.coding)
+    if by_steps is not None:
+        return by_steps + length * MIN_FLOAT_SCALE**2
+    return length * _underflow_error(matrices, length).to(source.dtype).square()
 
 
 def _underflow_error(matrices: QuantizedTensor, length: int) -> Tensor:

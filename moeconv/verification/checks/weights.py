@@ -9,10 +9,11 @@ from torch import Tensor
 from moeconv.errors import GateError, Malformed
 from moeconv.numerics.backends import Backend
 from moeconv.numerics.deviation import Deviation, run_length
+from moeconv.numerics.scales import MIN_FLOAT_SCALE
 from moeconv.numerics.tensor import Matrices, QuantizedTensor
 from moeconv.verification.checks.agreement import disagreeing
 from moeconv.verification.checks.outliers import explain_flush, sharing_a_scale
-from moeconv.verification.checks.runs import LIVE_RMS, MOST_ERROR, Runs, true_indices
+from moeconv.verification.checks.runs import LIVE_RMS, MOST_ERROR, Runs, holds_integers, true_indices
 
 # A weight below this share of the largest one may round to zero, because E4M3's range ends there.
 _NEGLIGIBLE_SHARE = 1e-5
@@ -73,22 +74,33 @@ def check_weights(
     for key, deviation in deviations.items():
         fmt = quantized[key].format
         length = run_length(fmt.coding)
-        valid = (deviation.excess <= length * negligible_weight.square()) & deviation.squared_error.isfinite()
+        valid = deviation.squared_error.isfinite()
+        if holds_integers(quantized[key]):
+            # Beside an outlier, integers may exceed the relative bound. Their steps alone then decide.
+            bound = f"half a step of {fmt.name}"
+            relative_bound = 0.0
+            least_loss = length * MIN_FLOAT_SCALE**2
+        else:
+            # An outlier makes larger weights negligible, which could hide the loss of a live run.
+            valid &= deviation.excess <= length * negligible_weight.square()
+            bound = f"{fmt.name}'s bound of {fmt.error_bound}"
+            relative_bound = fmt.error_bound
+            least_loss = (MOST_ERROR[fmt.coding.element.bits] ** 2 - fmt.error_bound**2) * length * LIVE_RMS**2
 
-        # An outlier makes larger weights negligible. Where that could hide the loss of a live run, look at every run.
-        least_loss = (MOST_ERROR[fmt.coding.element.bits] ** 2 - fmt.error_bound**2) * length * LIVE_RMS**2
         for index in true_indices(valid & (deviation.excess > least_loss)):
-            _refuse_if_flushed(sources, quantized, key, index, describe)
             runs = Runs.of(_one_matrix(quantized[key], index), sources[key][index, None])
-            allowed = fmt.error_bound**2 * runs.energy + runs.underflow + least_loss
-            valid[index] = bool((runs.error <= allowed).all()) and not runs.flushed()
+            flushed = bool(runs.flushed())
+            if flushed:
+                _refuse_if_flushed(sources, quantized, key, index, describe)
+            allowed = relative_bound**2 * runs.energy + runs.underflow + least_loss
+            valid[index] = bool((runs.error <= allowed).all()) and not flushed
 
         if not valid.all():
             index = true_indices(~valid)[0]
             raise GateError(
                 f"{describe(key, index)} does not decode to its source: some of its weights are further off than "
-                f"{fmt.name}'s bound of {fmt.error_bound}, and its relative error is "
-                f"{deviation.relative_error[index]:.4f}. Nothing was written. Try --backend torch, and report this."
+                f"{bound}, and its relative error is {deviation.relative_error[index]:.4f}. "
+                "Nothing was written. Try --backend torch, and report this."
             )
     return deviations
 
