@@ -1,6 +1,7 @@
 """The compiled back ends give the torch back end's bytes and measurements."""
 
 import importlib.util
+import math
 
 import pytest
 import torch
@@ -35,6 +36,11 @@ def placed(weights, backend):
     return weights.to(BACKENDS[backend].devices[0])
 
 
+def width_for(fmt, least):
+    """Return the least width from `least` on that the format allows."""
+    return math.ceil(least / fmt.hidden_multiple) * fmt.hidden_multiple
+
+
 def spoil_some_codes(result):
     """Make a stretch of each matrix wrong, so that the excess over the bound is not zero."""
     result.codes.view(torch.uint8)[:, 3, :16] = 0x77
@@ -42,7 +48,7 @@ def spoil_some_codes(result):
 
 @pytest.mark.parametrize(("fmt", "vector", "backend"), VECTORS)
 def test_known_answers(fmt, vector, backend):
-    weights = torch.zeros(1, 1, 32, dtype=torch.bfloat16)
+    weights = torch.zeros(1, 1, 128, dtype=torch.bfloat16)
     weights[0, 0, : len(vector["weights"])] = torch.tensor(vector["weights"])
     result = quantized(placed(weights, backend), fmt, Rounding(), backend)
     expected = bytes.fromhex(vector["codes"])
@@ -60,7 +66,7 @@ def test_known_answers(fmt, vector, backend):
 def test_bytes_equal_the_reference(fmt, rounding, dtype, backend):
     if rounding.search and dtype != torch.bfloat16 and backend == "triton" and not torch.cuda.is_available():
         pytest.skip("slow in the interpreter, and only the load differs")
-    weights = awkward(dtype)
+    weights = awkward(dtype, columns=width_for(fmt, 160))
     actual = quantized(placed(weights, backend), fmt, rounding, backend)
     assert_same_bytes(actual, quantized(weights, fmt, rounding, "torch"))
 
@@ -76,7 +82,7 @@ def test_cpu_equals_the_reference_at_any_shape_and_size(fmt, rounding, rows, blo
 @every_scheme
 @pytest.mark.parametrize("backend", COMPILED)
 def test_views_of_a_stacked_tensor(fmt, rounding, backend):
-    stacked = placed(gaussian(2, 64, 64), backend)
+    stacked = placed(gaussian(2, width_for(fmt, 64), width_for(fmt, 64)), backend)
     for view in (stacked[:, 32:], stacked[:, 1::2], stacked.mT):
         expected = quantized(view.contiguous().cpu(), fmt, rounding, "torch")
         assert_same_bytes(quantized(view, fmt, rounding, backend), expected)
@@ -84,7 +90,7 @@ def test_views_of_a_stacked_tensor(fmt, rounding, backend):
 
 @every_readable_scheme
 def test_a_matrix_split_over_threads(fmt, rounding):
-    weights = gaussian(1, 2200, 32)
+    weights = gaussian(1, 2200, width_for(fmt, 32))
     result = quantized(weights, fmt, rounding)
     assert_same_bytes(result, quantized(weights, fmt, rounding, "torch"))
     actual = load_backend("cpu").measure(weights, result)
@@ -95,7 +101,7 @@ def test_a_matrix_split_over_threads(fmt, rounding):
 @every_scheme
 @pytest.mark.parametrize("backend", COMPILED)
 def test_measures_agree(fmt, rounding, backend):
-    weights = awkward()[:7]
+    weights = awkward(columns=width_for(fmt, 160))[:7]
     result = quantized(weights, fmt, rounding)
     spoil_some_codes(result)
     actual = load_backend(backend).measure(placed(weights, backend), result.map(lambda part: placed(part, backend)))
@@ -107,7 +113,7 @@ def test_measures_agree(fmt, rounding, backend):
 @every_readable_scheme
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_the_cpu_encodes_and_measures_every_readable_coding(fmt, rounding, dtype):
-    weights = awkward(dtype, columns=160 if fmt.hidden_multiple > 1 else 150)
+    weights = awkward(dtype, columns=width_for(fmt, 150))
     result = quantized(weights, fmt, rounding)
     assert_same_bytes(result, quantized(weights, fmt, rounding, "torch"))
     spoil_some_codes(result)

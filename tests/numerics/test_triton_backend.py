@@ -11,11 +11,12 @@ DEVICE = BACKENDS["triton"].devices[0]
 
 
 @pytest.mark.parametrize("power_of_two", [False, True])
-@pytest.mark.parametrize(("columns", "dtype"), [(1, torch.float16), (150, torch.float32), (1100, torch.bfloat16)])
-def test_fp8_per_channel_at_any_width(columns, dtype, power_of_two):
-    fmt = all_formats()["fp8-channel"]
+@pytest.mark.parametrize(("columns", "dtype"), [(1, torch.float16), (150, torch.float32), (4200, torch.bfloat16)])
+@pytest.mark.parametrize("name", ["fp8-channel", "int8"])
+def test_a_scale_for_each_row_at_any_width(name, columns, dtype, power_of_two):
+    fmt = all_formats()[name]
     rounding = Rounding(power_of_two=power_of_two)
-    weights = awkward(dtype, columns=columns)[:, 117:]
+    weights = awkward(dtype, columns=columns)[:, 127:132]
     expected = quantized(weights, fmt, rounding, "torch")
     actual = quantized(weights.to(DEVICE), fmt, rounding, "triton")
     assert_same_bytes(actual, expected)
@@ -30,7 +31,7 @@ def test_fp8_per_channel_at_any_width(columns, dtype, power_of_two):
 @pytest.mark.parametrize("bad_value", [torch.nan, -torch.inf])
 def test_a_value_that_is_not_finite_shows_in_a_scale_and_in_the_flag(fmt, rounding, bad_value):
     triton = load_backend("triton")
-    weights = gaussian(2, 4, 64).to(DEVICE)
+    weights = gaussian(2, 4, 128).to(DEVICE)
     flags = torch.zeros(2, dtype=torch.int32, device=DEVICE)
 
     def finite_scales_per_matrix(flag):

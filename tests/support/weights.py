@@ -11,11 +11,12 @@ from moeconv.numerics.rounding import Rounding
 FORMATS = target_formats()
 
 
-def _codings_and_roundings(formats):
+def _codings_and_roundings(formats, takes_power_of_two):
     """Return one test case for each pair of a coding and a rounding, under the first format that has it."""
     cases = {}
     for fmt in formats.values():
-        for rounding in (Rounding(), Rounding.for_format(fmt), Rounding.for_format(fmt, power_of_two=True)):
+        power_of_two = Rounding.for_format(fmt, power_of_two=takes_power_of_two(fmt.coding))
+        for rounding in (Rounding(), Rounding.for_format(fmt), power_of_two):
             label = f"{fmt.name}-{rounding.name}"
             if rounding.power_of_two:
                 label += "-pow2"
@@ -23,8 +24,13 @@ def _codings_and_roundings(formats):
     return list(cases.values())
 
 
-every_scheme = pytest.mark.parametrize(("fmt", "rounding"), _codings_and_roundings(FORMATS))
-every_readable_scheme = pytest.mark.parametrize(("fmt", "rounding"), _codings_and_roundings(FORMATS | all_formats()))
+# The first holds what `quantize` can do. `WeightSync` also rounds a whole row's scale to a power of two.
+every_scheme = pytest.mark.parametrize(
+    ("fmt", "rounding"), _codings_and_roundings(FORMATS, lambda coding: coding.has_float_tiles)
+)
+every_readable_scheme = pytest.mark.parametrize(
+    ("fmt", "rounding"), _codings_and_roundings(FORMATS | all_formats(), lambda _: True)
+)
 
 
 def gaussian(*shape, seed=0, scale=0.02, dtype=torch.bfloat16):

@@ -32,6 +32,6 @@ def test_one_bad_block_is_caught(qwen, fmt, fault, tmp_path, monkeypatch):
         return codes, scales
 
     monkeypatch.setattr(cpu_backend, "encode", faulty_encode)
-    with pytest.raises(moeconv.GateError, match=r"layers.0.mlp.experts.3.\w+.weight does not decode .* bound of 0\."):
+    with pytest.raises(moeconv.GateError, match=r"layers.0.mlp.experts.3.\w+.weight does not decode .* further off"):
         moeconv.quantize(qwen, tmp_path / "out", format=fmt, device="cpu")
     assert not (tmp_path / "out").exists()
