@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from moeconv.numerics.backends import load_backend
+from moeconv.numerics.elements import INT4
 from moeconv.numerics.recode import recode_together
 from moeconv.numerics.rounding import Rounding
 from moeconv.verification.checks.weights import check_weights
@@ -30,7 +31,7 @@ def test_hard_matrices_stay_within_the_bound(fmt, rounding):
 @every_scheme
 @given(values=st.lists(st.floats(-1e4, 1e4, width=32), min_size=1, max_size=32), filler=st.floats(0, 1))
 def test_any_block_stays_within_the_bound(fmt, rounding, values, filler):
-    weights = torch.full((1, 1, 64), filler * max(map(abs, values)))
+    weights = torch.full((1, 1, 128), filler * max(map(abs, values)))
     weights[0, 0, : len(values)] = torch.tensor(values)
     assert passes_weight_check(weights, quantized(weights, fmt, rounding))
 
@@ -38,8 +39,9 @@ def test_any_block_stays_within_the_bound(fmt, rounding, values, filler):
 @every_scheme
 @given(seed=st.integers(0, 99), exponent=st.integers(-12, 12))
 def test_a_sign_or_a_power_of_two_passes_through(fmt, rounding, seed, exponent):
-    weights = gaussian(1, 8, 64, seed=seed)
-    factor = -(2.0**exponent)
+    weights = gaussian(1, 8, 128, seed=seed)
+    is_symmetric = fmt.coding.element is not INT4  # -7.5 steps round to -8, and 7.5 to 7
+    factor = (-1 if is_symmetric else 1) * 2.0**exponent
     scaled = quantized(weights * factor, fmt, rounding).decode()
     assert torch.equal(scaled, quantized(weights, fmt, rounding).decode() * factor)
 
