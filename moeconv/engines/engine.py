@@ -7,12 +7,11 @@ from typing import ClassVar
 from moeconv import schema
 from moeconv.engines.rules import FamilyRule, SchemeRule, Verdict
 from moeconv.engines.skip_lists import SkipListReader, SkipListView
+from moeconv.engines.uses import UNQUANTIZED_LABEL
 from moeconv.models.dialects.registry import QuantizationConfig
 from moeconv.models.dialects.scheme import StorageScheme
 from moeconv.models.families.family import Family
 from moeconv.models.globs import matches
-
-UNQUANTIZED_LABEL = "bf16 none"
 
 
 class Engine:
@@ -44,7 +43,10 @@ class Engine:
         return schema.build(FamilyRule, family.engines.get(self.name, {}), where)
 
     def judge(self, family: Family, schemes: Collection[StorageScheme], mixed: bool = False) -> Verdict:
-        """Whether the engine loads this family with weights in all of these schemes. With none, it is unquantized."""
+        """Whether the engine loads this family with weights in all of these schemes. With none, it is unquantized.
+
+        `obstacles.py` has what depends on which weights those are.
+        """
         family_rule = self.family_rule(family)
         if family_rule.refuses_scheme(UNQUANTIZED_LABEL):
             return Verdict.REFUSES
@@ -61,7 +63,7 @@ class Engine:
                 wrong_form = not scheme.suits(family.name)
             if not rule.suits(family.name) or wrong_form or (mixed and not rule.mixes):
                 return Verdict.REFUSES
-            verdicts.append(Verdict.of(rule.loads))
+            verdicts.append(rule.verdict(family.name))
         return Verdict.worst(verdicts)
 
     def refusal(self, family: Family, schemes: Collection[StorageScheme]) -> str:

@@ -40,21 +40,34 @@ class SchemeRule:
     reason: str | None = None  # why it does not load, where there is more to say than that
     only_families: tuple[str, ...] | None = None
     except_families: tuple[str, ...] = ()
+    # A family's own `loads` says nothing of a scheme that has one of these two. The first lists the families for which
+    # `loads` is known. The second names the format whose results in `trials.toml` hold for this scheme.
+    known_families: tuple[str, ...] | None = None
+    trial: str | None = None
     mixes: bool = True  # whether it loads beside other formats in one checkpoint
     # The oldest generation of GPU that serves it, as 90 for sm90. Without it, every generation is unknown.
     least_arch: int | None = None
     most_arch: int | None = None
-    # Under tensor parallelism, a rank's share of an MLP's width must be a multiple of this. Without it, only
-    # one rank is known to work.
+    # Under tensor parallelism, a rank's share of an MLP's width must be a multiple of this, and of the scheme's
+    # groups. Without it, only one rank is known to work.
     share_multiple: int | None = None
     blackwell_share_multiple: int | None = None  # replaces it for gated routed experts, from sm100 on
     also_takes: tuple[str, ...] = ()  # other suffixes under which the engine finds the block scales
     needs_keys: tuple[str, ...] = ()  # of the quantization config, whatever their values
     builds_mtp_unquantized: bool = False  # whatever the config says of those layers
     skip_stops_fusion: bool = False  # a shared expert in the skip list is then not loaded into a routed slot
+    spares_shared_expert: bool = False  # moeconv relies on that, and so does not quantize a shared expert unasked
+    # It learns from the shards' headers which modules are unquantized, unless the config lists them.
+    finds_unquantized: bool = False
+    takes_reordered: bool | None = None  # groups whose columns are not neighbours, as with GPTQ's `desc_act`
 
     def suits(self, family: str) -> bool:
         return family not in self.except_families and (self.only_families is None or family in self.only_families)
+
+    def verdict(self, family: str) -> Verdict:
+        if self.loads and self.known_families is not None and family not in self.known_families:
+            return Verdict.UNKNOWN
+        return Verdict.of(self.loads)
 
 
 @dataclass(frozen=True)
