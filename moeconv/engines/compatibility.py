@@ -71,6 +71,8 @@ class Compatibility:
             rule = engine.scheme_rule(scheme)
             for_family = [least for glob, least in family_rule.least_arch.items() if matches(scheme.label, [glob])]
             least_arch = max([rule.least_arch or 0, *for_family])
+            if rule.only_amd:
+                return Answer(Verdict.REFUSES, f"serves {scheme.format_name} in this dialect only on AMD GPUs")
             if arch < least_arch:
                 return Answer(Verdict.REFUSES, f"needs sm{least_arch} or later for {scheme.format_name}")
             if rule.most_arch is not None and arch > rule.most_arch:

@@ -44,10 +44,12 @@ class SchemeRule:
     # `loads` is known. The second names the format whose results in `trials.toml` hold for this scheme.
     known_families: tuple[str, ...] | None = None
     trial: str | None = None
+    caveat: str | None = None  # what to know before serving it, as the rest of a sentence after the engine's title
     mixes: bool = True  # whether it loads beside other formats in one checkpoint
     # The oldest generation of GPU that serves it, as 90 for sm90. Without it, every generation is unknown.
     least_arch: int | None = None
     most_arch: int | None = None
+    only_amd: bool = False  # it fails on every generation of NVIDIA's
     # Under tensor parallelism, a rank's share of an MLP's width must be a multiple of this, and of the scheme's
     # groups. Without it, only one rank is known to work.
     share_multiple: int | None = None
@@ -57,8 +59,9 @@ class SchemeRule:
     builds_mtp_unquantized: bool = False  # whatever the config says of those layers
     skip_stops_fusion: bool = False  # a shared expert in the skip list is then not loaded into a routed slot
     spares_shared_expert: bool = False  # moeconv relies on that, and so does not quantize a shared expert unasked
-    # It learns from the shards' headers which modules are unquantized, unless the config lists them.
-    finds_unquantized: bool = False
+    stops_fusion: bool = False  # no shared expert is loaded into a routed slot, whatever its format
+    # Of "linears" and "experts", where it learns from the shards what is unquantized, unless the config lists modules.
+    finds_unquantized: tuple[str, ...] = ()
     takes_reordered: bool | None = None  # groups whose columns are not neighbours, as with GPTQ's `desc_act`
 
     def suits(self, family: str) -> bool:

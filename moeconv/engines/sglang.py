@@ -6,12 +6,13 @@ from typing import ClassVar
 from moeconv.engines.engine import Engine
 from moeconv.engines.name_lists import NameList
 from moeconv.engines.rules import FamilyRule
-from moeconv.engines.skip_lists import COMPRESSED_TENSORS_KEYS, MODELOPT_KEYS, NATIVE_KEYS, SkipListReader
+from moeconv.engines.skip_lists import COMPRESSED_TENSORS_KEYS, MODELOPT_KEYS, NATIVE_KEYS, QUARK_KEYS, SkipListReader
 from moeconv.models.dialects.compressed_tensors import CompressedTensors
 from moeconv.models.dialects.scheme import StorageScheme
 
 _LINEARS = (NameList.dotted_run,)
 _EXPERTS = (NameList.dotted_run, NameList.any_expert)
+_STRICT = (NameList.exact, NameList.regular_expression)
 _BY_SUFFIX = (NameList.dotted_suffix, NameList.regular_expression)
 
 
@@ -35,6 +36,8 @@ class Sglang(Engine):
         "compressed-tensors": SkipListReader(
             COMPRESSED_TENSORS_KEYS, linears=_BY_SUFFIX, experts=_BY_SUFFIX, needs_targets=True
         ),
+        "quark": SkipListReader(QUARK_KEYS, linears=_STRICT, experts=(*_STRICT, NameList.any_expert)),
+        "w4afp8": SkipListReader((), linears=(), experts=()),  # it reads no list, and quantizes every linear
     }
 
     def own_module_name(self, module: str, rule: FamilyRule, scheme: StorageScheme) -> str:

@@ -13,6 +13,8 @@ def fuses_shared_expert(engine: Engine, model: Model, shared: MlpSpec, routed_sc
     quantization = model.quantization
     if quantization is None or not rule.fuses_shared_expert(model.config):
         return False
+    if engine.scheme_rule(routed_scheme).stops_fusion:
+        return False
     for glob, name in rule.fuses_unless_skipped.items():
         if matches(routed_scheme.label, [glob]):
             return not engine.skip_list_view(quantization).skips(name.replace("{shared}", shared.module))

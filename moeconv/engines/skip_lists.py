@@ -8,6 +8,7 @@ from moeconv.models.dialects.registry import QuantizationConfig
 NATIVE_KEYS = ("ignored_layers", "modules_to_not_convert")
 MODELOPT_KEYS = ("ignore", "exclude_modules")
 COMPRESSED_TENSORS_KEYS = ("ignore",)
+QUARK_KEYS = ("exclude",)
 # The class names under which a compressed-tensors group can target modules.
 _LINEAR_CLASSES = frozenset({"Linear"})
 _EXPERT_CLASSES = frozenset({"Linear", "FusedMoE", "RoutedExperts"})

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from moeconv.engines.engine import Engine
 from moeconv.engines.name_lists import NameList
-from moeconv.engines.skip_lists import COMPRESSED_TENSORS_KEYS, MODELOPT_KEYS, NATIVE_KEYS, SkipListReader
+from moeconv.engines.skip_lists import COMPRESSED_TENSORS_KEYS, MODELOPT_KEYS, NATIVE_KEYS, QUARK_KEYS, SkipListReader
 from moeconv.models.dialects.compressed_tensors import CompressedTensors
 from moeconv.models.dialects.scheme import StorageScheme
 
@@ -30,6 +30,8 @@ class Vllm(Engine):
             MODELOPT_KEYS, linears=_LOOSE, experts=(*_LOOSE, NameList.any_expert), quantizes_head=True
         ),
         "compressed-tensors": SkipListReader(COMPRESSED_TENSORS_KEYS, linears=_STRICT, experts=_STRICT),
+        "quark": SkipListReader(QUARK_KEYS, linears=_STRICT, experts=(*_STRICT, NameList.any_expert)),
+        "w4afp8": SkipListReader(NATIVE_KEYS, linears=(NameList.exact,), experts=(NameList.any_expert,)),
     }
 
     def compares_input_scales(self, scheme: StorageScheme) -> bool:
