@@ -156,9 +156,11 @@ def stored_part(weight: StoredWeight, part: str, values: Tensor) -> Tensor:
 
 def original_shapes(weight: StoredWeight, count: int, device: torch.device) -> Tensor:
     """The part that repeats the unquantized shape, for `count` weights like this one."""
-    dtype = torch.int32 if weight.parts[ORIGINAL_SHAPE].dtype == "I32" else torch.int64
+    part = weight.parts[ORIGINAL_SHAPE]
+    *experts, dimensions = part.shape
+    sizes = torch.tensor(weight.shape[-dimensions:], dtype=torch.int32 if part.dtype == "I32" else torch.int64)
     # Without `non_blocking`, the copy would wait for all that the GPU has yet to do.
-    return torch.tensor(weight.shape, dtype=dtype).repeat(count, 1).to(device, non_blocking=True)
+    return sizes.repeat(count, *experts, 1).to(device, non_blocking=True)
 
 
 def _holds_exponents_as_floats(weight: StoredWeight, part: str) -> bool:

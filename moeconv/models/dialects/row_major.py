@@ -101,7 +101,7 @@ def _find_parts(
 def _part_shape(scheme: StorageScheme, part: str, shape: tuple[int, ...]) -> tuple[int, ...]:
     coding = scheme.format.coding
     if part == ORIGINAL_SHAPE:
-        return (len(shape),)
+        return (*shape[:-2], 2)  # the engines take each expert's row of every tensor of a stack
     if part != "codes":
         return coding.scales_shape(shape)
     codes_shape = coding.codes_shape(shape)
@@ -135,7 +135,7 @@ def _fits(scheme: StorageScheme, part: str, tensor: TensorInfo, shape: tuple[int
         matrices = math.prod(shape[:-2])
         return tensor.dtype in FLOAT_DTYPES and math.prod(tensor.shape) in (1, matrices)
     if part == ORIGINAL_SHAPE:
-        return tensor.dtype in ("I32", "I64") and tensor.shape == (len(shape),)
+        return tensor.dtype in ("I32", "I64") and tensor.shape == _part_shape(scheme, part, shape)
     coding = scheme.format.coding
     accepted: tuple[str, ...] = (stored_dtype(scheme, part),)
     if part == "block_scales" and coding.scale:
