@@ -210,6 +210,8 @@ class Report:
         files: The output's files.
         checksums: The checksums of those files, by name.
         faults: The source's own faults, which `verify` will find in the output too.
+        kv_cache: The kind of quantized KV cache that the output declares, such as "fp8".
+        kv_cache_scales: "measured" or "from the source". It is None if the output stores no such scales.
     """
 
     command: str
@@ -239,10 +241,19 @@ class Report:
     files: list[str] = field(default_factory=list)
     checksums: dict[str, FileChecksum] = field(default_factory=dict)
     faults: list[str] = field(default_factory=list)
+    kv_cache: str | None = None
+    kv_cache_scales: str | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """Return the report as JSON values, as it is stored and as `--json` prints it."""
         return {"report_version": REPORT_VERSION, **asdict(self)}
+
+
+def describe_kv_cache(kind: str, scales: str | None) -> str:
+    """Say which cache is declared, and where its scales came from."""
+    if scales is None:
+        return f"declared as {kind}, with no measured scales: the engines use 1"
+    return f"declared as {kind}; its scales are {scales}"
 
 
 def binomial_error(share: float, tokens: int) -> float:
@@ -282,6 +293,7 @@ class TextResult:
         passed: Whether `kl` is within the limit.
         text_digest: The SHA-256 of the text's file, or None for a data set.
         calibration_text: Whether the model was calibrated on this text. It is None in older results.
+        kv_cache: How a quantized KV cache was treated, such as "fp8, simulated". It is None if none is declared.
     """
 
     text: str
@@ -296,6 +308,7 @@ class TextResult:
     passed: bool
     text_digest: str | None = None
     calibration_text: bool | None = None
+    kv_cache: str | None = None
 
 
 @dataclass(frozen=True)
@@ -355,7 +368,8 @@ class Evaluation:
     def tables(self) -> list[list[list[str]]]:
         """Return a table of the texts and one of the tasks, each as rows under a heading. An empty one is left out."""
         tables = []
-        for rows in ([_text_row(text) for text in self.texts], [_task_row(task) for task in self.tasks]):
+        shows_cache = any(text.kv_cache for text in self.texts)
+        for rows in ([_text_row(text, shows_cache) for text in self.texts], [_task_row(task) for task in self.tasks]):
             if rows:
                 heading = list(rows[0])
                 tables.append([heading, *(list(row.values()) for row in rows)])
@@ -367,11 +381,12 @@ def is_inconclusive(result: TextResult) -> bool:
     return result.passed and result.tokens < MIN_TOKENS
 
 
-def _text_row(result: TextResult) -> dict[str, str]:
+def _text_row(result: TextResult, shows_cache: bool) -> dict[str, str]:
     return {
         "Text": f"{result.text} (calibration text)" if result.calibration_text else result.text,
         "Tokens": f"{result.tokens:,}",
         "Activations": result.activations,
+        **({"KV cache": result.kv_cache or "unquantized"} if shows_cache else {}),
         "KL": result.kl.show(".4f"),
         "Limit": f"{result.max_kl:g}",
         "Top-1 agrees": _percent(result.top1_agreement, result.tokens),

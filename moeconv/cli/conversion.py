@@ -12,6 +12,7 @@ from moeconv.cli.summary import run_job
 @click.command()
 @options.source
 @options.dialect
+@options.kv_cache
 @options.output
 def convert(as_json: bool, **flags: Any) -> None:
     """Move a quantized MODEL to another dialect, without touching a code."""

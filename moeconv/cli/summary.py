@@ -7,7 +7,7 @@ from typing import Any
 
 from moeconv.cli.options import without_unset
 from moeconv.cli.terminal import TerminalProgress, say, say_json, say_table
-from moeconv.report import Coverage, Report, Support, compatibility_rows
+from moeconv.report import Coverage, Report, Support, compatibility_rows, describe_kv_cache
 from moeconv.units import show_size
 
 Row = tuple[str, str]
@@ -37,6 +37,8 @@ def summarize(report: Report) -> None:
         rows.append(_calibration_row(report.calibration))
     if report.input_scales:
         rows.append(("Input scales", report.input_scales))
+    if report.kv_cache:
+        rows.append(("KV cache", describe_kv_cache(report.kv_cache, report.kv_cache_scales)))
     for check in report.checks:
         status = "passed" if check.ran else "NOT RUN"
         rows.append((f"{check.name.capitalize()} check", f"{status}: {check.detail}"))

@@ -9,6 +9,7 @@ from moeconv.cli import options
 from moeconv.cli.summary import say_compatibility
 from moeconv.cli.terminal import TerminalProgress, say, say_json, say_table, verdict_command
 from moeconv.engines.registry import ENGINES
+from moeconv.report import describe_kv_cache
 from moeconv.units import show_size
 
 if TYPE_CHECKING:
@@ -91,6 +92,8 @@ def inspect(as_json: bool, **flags: Any) -> None:
         ("Size", f"{show_size(inspection.bytes)} in {inspection.tensors:,} tensors; shards: {inspection.shards}"),
         ("Parameters", f"{inspection.parameters:,} at {inspection.bits_per_weight:.2f} bits per weight"),
     ]
+    if inspection.kv_cache:
+        rows.append(("KV cache", describe_kv_cache(inspection.kv_cache, inspection.kv_cache_scales)))
     say_table(rows, indent="  ")
     say()
     parts = [

@@ -9,6 +9,8 @@ from moeconv.conversion.execution.job import Job
 from moeconv.conversion.execution.output_checks import EveryValueChecks, StandardChecks
 from moeconv.conversion.options import OutputOptions, Resources, job_device
 from moeconv.conversion.planning.conversion import plan_conversion, plan_dequantization
+from moeconv.conversion.planning.kv_cache import with_kv_cache
+from moeconv.conversion.recipe import KV_CACHES
 from moeconv.engines.registry import SERVING_ENGINES, EngineName
 from moeconv.errors import MoeconvError
 from moeconv.models.dialects.registry import WRITTEN_DIALECTS, DialectName
@@ -25,6 +27,7 @@ def convert(
     *,
     dialect: DialectName | None = None,
     engine: EngineName | None = None,
+    kv_cache: str | None = None,
     revision: str | None = None,
     family: str | Path | None = None,
     include: str | Sequence[str] = (),
@@ -43,6 +46,7 @@ def convert(
         output: The folder to write. By default it is a new one here, named after the model.
         dialect: The tensor names and config to write.
         engine: The engine that must load the output. It decides the dialect if that is left open.
+        kv_cache: "fp8" declares an FP8 KV cache, and "bf16" drops the source's. By default that one is carried over.
         revision: A branch, tag or commit of a model on the Hub.
         family: The path of a TOML file that describes a model family which moeconv does not know.
         include: Globs of more of the source's files to copy.
@@ -62,16 +66,19 @@ def convert(
         raise MoeconvError(f"Say what to convert to, with --dialect ({', '.join(WRITTEN_DIALECTS)}) or --engine.")
     dialect_name = schema.choose(dialect, WRITTEN_DIALECTS, "The dialect") if dialect else None
     engine_name = schema.choose(engine, SERVING_ENGINES, "The engine") if engine else None
+    cache_name = schema.choose(kv_cache, KV_CACHES, "The kv_cache") if kv_cache else None
     options = OutputOptions(
         folder=output, overwrite=overwrite, max_shard_size=max_shard_size, include=include, dry_run=dry_run
     )
     source = open_model(model, revision, family)
     plan = plan_conversion(source, dialect_name, engine_name, max_shard_size)
+    plan = with_kv_cache(plan, cache_name, engine_name, max_shard_size)
     command = command_line(
         "convert",
         model,
         dialect=dialect_name,
         engine=engine_name,
+        kv_cache=cache_name,
         revision=revision,
         family=family,
         **options.recorded_flags(),

@@ -8,11 +8,13 @@ from moeconv.conversion.execution.job import Job, Quantization
 from moeconv.conversion.execution.output_checks import StandardChecks
 from moeconv.conversion.execution.ranks import Ranks
 from moeconv.conversion.options import CalibrationOptions, KernelOptions, OutputOptions, PushOptions, Resources
+from moeconv.conversion.planning.kv_cache import with_kv_cache
 from moeconv.conversion.planning.plan import Plan
 from moeconv.conversion.planning.quantization import plan_quantization
 from moeconv.conversion.planning.work import target_mlps
 from moeconv.conversion.recipe import Recipe
 from moeconv.errors import MoeconvError
+from moeconv.models.dialects.kv_cache import FP8
 from moeconv.models.model import Model
 from moeconv.numerics.backends import BACKENDS
 from moeconv.numerics.formats import Format, all_formats, target_formats
@@ -69,6 +71,8 @@ class QuantizeRequest:
                     f"--calibration has no effect: {plan.format} with {quantization.rounding} rounding takes nothing "
                     "from text. The text is not run through the model."
                 )
+        else:
+            plan = self._with_kv_cache(plan)
         if self.kernel.packed:
             from moeconv.conversion.planning.packing import packed_plan  # the kernels' layouts import torch
 
@@ -128,9 +132,21 @@ class QuantizeRequest:
             recipe, sensitivity = widen_within_bits(quantization.recipe, self.calibration.target_bits, meter)
             quantization = replace(quantization, recipe=recipe, sensitivity=sensitivity)
             plan = plan_quantization(plan.model, recipe, self.output.max_shard_size)
+        plan = self._with_kv_cache(plan)
         if calibration.is_used_by(plan):
             quantization = replace(quantization, calibration=calibration)
         return plan, quantization
+
+    def _with_kv_cache(self, plan: Plan) -> Plan:
+        measure = self.recipe.kv_cache == FP8 and self.calibration.has_text
+        if measure:
+            from moeconv.models.runner.rehearsal import shows_kv_cache
+
+            measure = shows_kv_cache(plan.model)
+            if not measure:
+                warning = "moeconv cannot measure this model's KV cache, so no scales are made for it."
+                plan = replace(plan, warnings=[*plan.warnings, warning])
+        return with_kv_cache(plan, self.recipe.kv_cache, self.recipe.engine, self.output.max_shard_size, measure)
 
     def _require_named_kernel_fits(self, plan: Plan) -> None:
         """A kernel that was asked for by name must not be silently replaced by none."""

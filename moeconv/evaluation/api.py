@@ -60,7 +60,7 @@ def evaluate(
         samples: How many sequences to take, evenly, from each text.
         sequence_length: The tokens in each sequence. The model's context length limits it.
         max_kl: A text fails if its mean KL divergence is above this. The default is the format's own limit.
-        weights_only: Leave the activations unquantized, where the format would quantize them.
+        weights_only: Leave the activations and the KV cache unquantized, where the model would quantize them.
         kernel: Run the routed experts on a real fused kernel, on a GPU. It is `"auto"`, a provider such as
             `"cutlass"`, or one kernel as `moeconv kernels` lists it.
         tasks: lm-eval's tasks, as a list or separated by commas. Each is a name, a YAML file, or `NAME=FILE` for
@@ -115,6 +115,9 @@ def evaluate(
                 f"{source} has other layers or sizes than {model}. Give the model that it was made from."
             )
     _require_runnable(text_options, task_options, quantized, original, progress)
+    runs_here = text_options.texts or not task_options.server
+    if runs_here and quantized.cache:
+        progress.notice(quantized.cache.notice)
     tokenizer = load_tokenizer((original or quantized).model, trust_remote_code)
 
     # This comes first, so that an unknown task is refused before the texts run.

@@ -71,6 +71,7 @@ def measure_text(text: SampledText, source: Predictor, quantized: Predictor, max
         passed=kl.value <= max_kl,
         text_digest=text.identity.digest,
         calibration_text=text.is_calibration_text,
+        kv_cache=actual.kv_cache,
     )
 
 

@@ -21,6 +21,7 @@ class Predictions:
     # Each token's experts in ascending order, `[layers, rows, length, k]` on the CPU. None if they are not known.
     routing: Tensor | None = None
     predicts_tokens: bool = True  # False for a token classifier, whose vocabulary is its labels
+    kv_cache: str | None = None  # how a quantized KV cache was treated, in the words that the result shows
 
 
 class Predictor(Protocol):
@@ -39,6 +40,7 @@ class RunnerPredictor:
     runner: Runner
     activations: str
     progress: Progress
+    kv_cache: str | None = None
 
     def predict(self, rows: Tensor) -> Predictions:
         model = self.runner.model
@@ -65,4 +67,5 @@ class RunnerPredictor:
             vocabulary_size=self.runner.vocabulary_size,
             routing=torch.stack(routing),
             predicts_tokens=self.runner.kind != "classifier",
+            kv_cache=self.kv_cache,
         )

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from moeconv.errors import MoeconvError
+from moeconv.evaluation.kv_cache import CacheRounder, CacheTreatment
 from moeconv.evaluation.predictor import RunnerPredictor
 from moeconv.kernels.archs import arch_of
 from moeconv.kernels.choice import KernelChoice
@@ -52,10 +53,18 @@ class ServedModel:
                 return self._run_kernel(kernels[routed.spec.module], routed)
             return streamed(routed)
 
-        return Runner(self.model, self.device, compute_experts, linear_input=linear_input, resident=resident)
+        cache_input = CacheRounder(self.model, self.device) if self.cache and self.cache.is_simulated else None
+        return Runner(self.model, self.device, compute_experts, linear_input, resident, cache_input)
 
     def predictor(self, progress: Progress) -> RunnerPredictor:
-        return RunnerPredictor(self.runner(), self._describe_activations(), progress)
+        return RunnerPredictor(
+            self.runner(), self._describe_activations(), progress, self.cache.label if self.cache else None
+        )
+
+    @cached_property
+    def cache(self) -> CacheTreatment | None:
+        """What becomes of a quantized KV cache. It is None if the model declares none."""
+        return CacheTreatment.of(self.model, self.round_activations)
 
     def fits_in_memory(self) -> bool:
         """Whether all the weights fit on the device in float32, with room to spare."""

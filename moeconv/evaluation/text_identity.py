@@ -47,15 +47,19 @@ def with_distinct_names(results: list[TextResult]) -> list[TextResult]:
 
 
 def merge_text_results(old: list[TextResult], new: list[TextResult]) -> list[TextResult]:
-    """Let each new result replace the old one for the same text and activations, and keep the other old ones.
+    """Let each new result replace the old one for the same text and treatment, and keep the other old ones.
 
     An old result without a digest is matched by its name alone.
     """
-    results = {(_base_name(result), result.text_digest, result.activations): result for result in old}
+    results = {(_base_name(result), result.text_digest, _treatment(result)): result for result in old}
     for result in new:
-        results.pop((_base_name(result), None, result.activations), None)
-        results[_base_name(result), result.text_digest, result.activations] = result
+        results.pop((_base_name(result), None, _treatment(result)), None)
+        results[_base_name(result), result.text_digest, _treatment(result)] = result
     return with_distinct_names(list(results.values()))
+
+
+def _treatment(result: TextResult) -> tuple[str, str | None]:
+    return result.activations, result.kv_cache
 
 
 def _digest_suffix(result: TextResult) -> str:

@@ -5,9 +5,11 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, cast
 
+from moeconv.engines.kv_cache import cache_rules
 from moeconv.engines.registry import SERVING_ENGINES, EngineName, serve_commands
 from moeconv.errors import Malformed, MoeconvError, listing
 from moeconv.models.dialects.modelopt import QUANT_FILE
+from moeconv.models.kv_cache import cached_attention, stored_cache
 from moeconv.models.model import Model, open_model
 from moeconv.numerics.devices import explained
 from moeconv.paths import typed_path
@@ -26,7 +28,7 @@ from moeconv.publishing.provenance import (
 )
 from moeconv.publishing.replacement import replaced_files, rival_files
 from moeconv.publishing.upload import Changes, Destination, RepoContents
-from moeconv.report import MIN_TOKENS, Evaluation, Report, is_inconclusive
+from moeconv.report import MIN_TOKENS, Evaluation, Report, describe_kv_cache, is_inconclusive
 from moeconv.storage.file_layouts import file_layout_of
 from moeconv.storage.files import Files
 from moeconv.storage.hub import is_hub_id, locate
@@ -308,6 +310,9 @@ def _public_facts(
     report = public_report(report, repo_id) if report else None
     verification = without_local_paths(verification, paths)
     loading = {cell.engine for cell in verification.compatibility if cell.loads and cell.engine in SERVING_ENGINES}
+    cache = stored_cache(subject)
+    config = subject.quantization.config if subject.quantization else {}
+    flags = {name: cache_rules(name).flags(config, cached_attention(subject)) for name in sorted(loading)}
     return CardFacts(
         repo=repo_id,
         base_model=base_model,
@@ -316,7 +321,8 @@ def _public_facts(
         verification=verification.checks,
         warnings=[f"{finding.code}: {finding.effect}" for finding in verification.findings],
         compatibility=verification.compatibility,
-        serve=report.serve if report else serve_commands({name: [] for name in sorted(loading)}, repo_id),
+        serve=report.serve if report else serve_commands(flags, repo_id),
         report=report,
         evaluation=public_evaluation(evaluation, paths) if evaluation else None,
+        kv_cache=cache.kind and describe_kv_cache(cache.kind, cache.origin(subject.checkpoint.files)),
     )

@@ -25,6 +25,7 @@ class CardFacts:
     serve: dict[str, str]
     report: Report | None = None
     evaluation: Evaluation | None = None
+    kv_cache: str | None = None  # in words, if the model declares a quantized one
 
 
 def inherited_card(source: Card, base_model: str | None, formats: list[str]) -> Card:
@@ -58,6 +59,8 @@ def _introduction(facts: CardFacts) -> Iterable[str]:
     formats = " and ".join(facts.formats) or "bf16"
     yield f"# {_text(facts.repo.partition('/')[2])}"
     yield f"{origin} in {_text(formats)}, {_text(facts.dialect or 'no')} dialect."
+    if facts.kv_cache:
+        yield f"Its KV cache is {_text(facts.kv_cache)}."
     report = facts.report
     if report:
         revision = f", from revision {_text(report.source.revision)}" if report.source.revision else ""

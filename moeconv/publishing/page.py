@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from html import escape
 from pathlib import Path
 
-from moeconv.report import Evaluation, Report
+from moeconv.report import Evaluation, Report, describe_kv_cache
 from moeconv.units import show_size
 
 # The colours of a heat map's lowest and highest values.
@@ -39,6 +39,7 @@ def _overview(report: Report) -> Iterator[str]:
         "Format": ", ".join(filter(None, (report.format, report.dialect, report.rounding))),
         "Size": f"{show_size(report.source.bytes)} to {show_size(report.output_bytes)}",
         "Input scales": report.input_scales,
+        "KV cache": report.kv_cache and describe_kv_cache(report.kv_cache, report.kv_cache_scales),
         "Command": report.command,
         "Versions": ", ".join(f"{name} {version}" for name, version in report.versions.items()),
     }

@@ -3,7 +3,7 @@
 from typing import TypeVar
 
 from moeconv import schema
-from moeconv.errors import require_version
+from moeconv.errors import MoeconvError, require_version
 from moeconv.report import EVALUATION_VERSION, REPORT_VERSION, Evaluation, Report
 from moeconv.storage.files import Files
 from moeconv.storage.output import EVALUATION, REPORT
@@ -14,6 +14,15 @@ T = TypeVar("T")
 def read_report(files: Files) -> Report | None:
     """Return the checkpoint's `moeconv-report.json`, or None if it has none."""
     return _read(Report, files, REPORT, "report_version", REPORT_VERSION)
+
+
+def kv_scales_origin(files: Files) -> str | None:
+    """Return where the checkpoint's KV-cache scales came from, if it has a readable report that says so."""
+    try:
+        report = read_report(files)
+    except MoeconvError:
+        return None
+    return report.kv_cache_scales if report else None
 
 
 def read_evaluation(files: Files) -> Evaluation | None:

@@ -9,6 +9,7 @@ from typing import Any
 from moeconv.kernels.packed_model import open_any
 from moeconv.models.dialects.stored import StoredWeight
 from moeconv.models.fused_modules import list_fused_modules
+from moeconv.models.kv_cache import stored_cache
 from moeconv.models.model import Model
 from moeconv.numerics.devices import explained
 
@@ -64,6 +65,9 @@ class Inspection:
         bytes: The size of the shards.
         bits_per_weight: The size of all tensors, divided among the weights.
         parts: The weights by kind and format, the largest first.
+        kv_cache: The kind of quantized KV cache that the config declares, such as "fp8".
+        kv_cache_scales: "measured" or "from the source" if moeconv's report says so, and otherwise "stored". It is
+            None if the checkpoint has no such scales.
     """
 
     model: str
@@ -83,6 +87,8 @@ class Inspection:
     bytes: int
     bits_per_weight: float
     parts: list[Part]
+    kv_cache: str | None = None
+    kv_cache_scales: str | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """Converts the result to plain data.
@@ -117,6 +123,7 @@ def inspect(model: str | Path, *, revision: str | None = None, family: str | Pat
         checkpoint = canonical.checkpoint
         dialect = canonical.quantization.dialect.name if canonical.quantization else None
 
+    cache = stored_cache(canonical)
     parts = _parts(canonical)
     parameters = sum(part.parameters for part in parts)
     tensor_bytes = sum(tensor.nbytes for tensor in checkpoint.tensors.values())
@@ -139,6 +146,8 @@ def inspect(model: str | Path, *, revision: str | None = None, family: str | Pat
         bytes=checkpoint.nbytes,
         bits_per_weight=_bits_per_weight(tensor_bytes, parameters),
         parts=parts,
+        kv_cache=cache.kind,
+        kv_cache_scales=cache.origin(checkpoint.files),
     )
 
 

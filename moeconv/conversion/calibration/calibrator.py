@@ -21,6 +21,7 @@ from moeconv.conversion.execution.layer_journal import LayerRecord, SavedOutput
 from moeconv.conversion.planning.work import ExpertsWork
 from moeconv.errors import Malformed
 from moeconv.models.families.structure import Layer, MlpSpec
+from moeconv.models.kv_cache import CachedAttention
 from moeconv.models.rescaling import Rescaling, encode_steps
 from moeconv.models.runner.experts import StreamedExperts
 from moeconv.models.runner.rehearsal import Rehearsal
@@ -43,6 +44,7 @@ class Calibrator:
         self._device = executor.worker.device
         self._progress = executor.progress
         self._fitted_works = calibration.fitted_works(executor.worker.plan)
+        self._measures_kv_cache = executor.worker.plan.measures_kv_cache
         self._feed = LayerFeed(executor, self._fitted_works)
         self._layers = {layer.index: layer for layer in self._model.layers if not layer.is_mtp}
         self._unquantized_experts = StreamedExperts(self._model, self._device, self._see_experts_input)
@@ -64,7 +66,8 @@ class Calibrator:
             token_ids = torch.cat([token_ids, token_ids])
         self._resumed_output = self._feed.resume(self._rehearsal.can_resume_after)
 
-        runner = Runner(self._model, self._device, self._run_experts, self._see_linear_input)
+        cache_input = self._see_cache_input if self._measures_kv_cache else None
+        runner = Runner(self._model, self._device, self._run_experts, self._see_linear_input, cache_input=cache_input)
         runner.wrap_layer = self._run_layer
         with self._feed.running([self._layers[index] for index in self._rehearsal.visits]):
             runner.hidden_states(token_ids)
@@ -141,6 +144,11 @@ class Calibrator:
         for observer in self._observers:
             observer.see_linear_input(weight_name.removesuffix(".weight"), values)
         return values
+
+    def _see_cache_input(self, attention: CachedAttention, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        for observer in self._observers:
+            observer.see_cache_input(attention, keys, values)
+        return keys, values
 
     def _see_experts_input(self, mlp: MlpSpec, is_down: bool, values: Tensor) -> Tensor:
         for observer in self._observers:

@@ -8,7 +8,9 @@ from torch import Tensor
 
 from moeconv.conversion.execution.layer_journal import LayerRecord
 from moeconv.conversion.execution.worker import input_amax_key
+from moeconv.conversion.planning.cache_work import cache_amax_key
 from moeconv.models.families.structure import MlpSpec
+from moeconv.models.kv_cache import CachedAttention
 
 HEADROOM = 2.0  # of an input scale, over the largest input that was seen
 
@@ -25,6 +27,9 @@ class Observer:
     def see_experts_input(self, mlp: MlpSpec, projection: str, values: Tensor) -> None:
         """See inputs of the routed experts' `up` or `down`. Of fitted experts, `down` shows only its largest."""
 
+    def see_cache_input(self, attention: CachedAttention, keys: Tensor, values: Tensor) -> None:
+        """See what goes into a KV cache, if the plan measures it. It may come in several batches."""
+
     def see_routing(self, mlp: MlpSpec, expert_ids: Tensor) -> None:
         """See the experts `[tokens, top_k]` that the router chose. Where it chose none, the id is -1."""
 
@@ -39,6 +44,10 @@ class InputMaxima(Observer):
 
     def see_experts_input(self, mlp: MlpSpec, projection: str, values: Tensor) -> None:
         self.see_linear_input(input_amax_key(mlp, projection), values)
+
+    def see_cache_input(self, attention: CachedAttention, keys: Tensor, values: Tensor) -> None:
+        self.see_linear_input(cache_amax_key(attention, "k"), keys)
+        self.see_linear_input(cache_amax_key(attention, "v"), values)
 
 
 class ExpertCoverage(Observer):

@@ -47,7 +47,8 @@ class Calibration:
         return {experts.module: experts for experts in fittable if experts.spec.stored_under is None}
 
     def is_used_by(self, plan: Plan) -> bool:
-        return bool(self.fitted_works(plan)) or any(work.stores_input_scales for work in plan.works)
+        stores_scales = plan.measures_kv_cache or any(work.stores_input_scales for work in plan.works)
+        return stores_scales or bool(self.fitted_works(plan))
 
     def identity(self) -> tuple[object, ...]:
         """Return what decides the output's bytes. Journals hold a digest of this, so its form must stay."""

@@ -26,6 +26,8 @@ def planned_report(plan: Plan, command: str, output: Path) -> Report:
         dialect=plan.dialect,
         changes=_total_changes(plan),
         versions=versions(),
+        kv_cache=plan.kv_cache,
+        kv_cache_scales=plan.kv_cache_scales,
         warnings=plan.warnings,
         serve=serve_commands(plan.serve_flags, str(output)),
         files=sorted({*shards, *plan.side_files, *plan.configs, plan.model.checkpoint.layout.index, REPORT}),

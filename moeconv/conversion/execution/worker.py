@@ -75,6 +75,19 @@ class Worker:
         place = self.plan.shards.tensors[target.name]
         return ItemResult(write_stack(self.staging_folder, [place], stacked))
 
+    def copy_to(self, source: TensorInfo, targets: Sequence[TensorInfo]) -> ItemResult:
+        """Copy one small tensor's bytes to tensors of other names."""
+        written = []
+        for target in targets:
+            chunks = read_chunks(self.plan.model.folder, span_of(source))
+            written += write_chunks(self.staging_folder, span_of(self.plan.shards.tensors[target.name]), chunks)
+        return ItemResult(written)
+
+    def write_scalars(self, values: Mapping[TensorInfo, float]) -> ItemResult:
+        placed = self.plan.shards.tensors
+        pieces = (([placed[target.name]], torch.tensor(value, dtype=torch.float32)) for target, value in values.items())
+        return ItemResult(self.write(pieces))
+
     def convert_linears(self, work: LinearsWork) -> ItemResult:
         folder = self.plan.model.folder
         stacks = {weight.name: load_matrices(folder, [weight], self.device) for weight in work.sources}

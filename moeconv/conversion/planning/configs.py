@@ -3,13 +3,12 @@
 from moeconv.conversion.planning.work import Work
 from moeconv.engines.registry import ENGINES, under_every_name
 from moeconv.engines.skip_lists import NATIVE_KEYS
-from moeconv.errors import listing
 from moeconv.models.dialects.dialect import Config, Contents
 from moeconv.models.dialects.native import Native, with_experts
 from moeconv.models.dialects.registry import DIALECTS, with_quantization_config
 from moeconv.models.dialects.scheme import StorageScheme
 from moeconv.models.dialects.skip_list import skip_list
-from moeconv.models.dialects.stored import KV_CACHE_SCALES
+from moeconv.models.kv_cache import stored_cache
 from moeconv.models.model import Model
 from moeconv.storage.output import json_bytes
 
@@ -64,22 +63,9 @@ def _model_config(model: Model, quantization: Config | None) -> Config:
     return config
 
 
-def kv_cache_scales(model: Model) -> list[str]:
-    """The source's tensors that are dropped, because our configs declare no quantized KV cache."""
-    if model.quantization is None:
-        return []
-    return [name for name in model.checkpoint.tensors if name.endswith(KV_CACHE_SCALES)]
-
-
-def kv_cache_warnings(model: Model) -> list[str]:
-    if dropped := kv_cache_scales(model):
-        return [
-            f"The source's KV-cache scales are dropped ({listing(dropped)}), so serve with the default cache dtype."
-        ]
-    config = model.quantization.config if model.quantization else {}
-    if config.get("kv_cache_scheme") or config.get("kv_cache_quant_algo"):
-        return ["The source declares a quantized KV cache, and the output does not. The engines take --kv-cache-dtype."]
-    return []
+def kv_cache_tensors(model: Model) -> list[str]:
+    """The source's tensors that go with its config. Under a new one, `with_kv_cache` adds those that are carried."""
+    return [item.tensor.name for item in stored_cache(model).tensors] if model.quantization else []
 
 
 def _further_skip_entries(model: Model, dialect: str, quantized: set[str]) -> list[str]:

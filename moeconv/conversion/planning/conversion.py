@@ -4,12 +4,12 @@ from collections import defaultdict
 from dataclasses import replace
 
 from moeconv.conversion.planning.configs import (
-    kv_cache_scales,
-    kv_cache_warnings,
+    kv_cache_tensors,
     quantized_configs,
     unquantized_configs,
 )
 from moeconv.conversion.planning.dialect_choice import DialectChoice, Scope, choose_dialect
+from moeconv.conversion.planning.kv_cache import dropped_cache_warnings
 from moeconv.conversion.planning.mixes import InPlace, assemble_in_place, serving_in_place, ways_in_place
 from moeconv.conversion.planning.plan import Plan, assemble, with_copies
 from moeconv.conversion.planning.selection import Assignment
@@ -28,9 +28,9 @@ from moeconv.models.stored_mlp import StoredMlp
 
 def plan_dequantization(model: Model, max_shard_size: int | str | None) -> Plan:
     _require_quantized(model)
-    dropped = kv_cache_scales(model)
+    dropped = kv_cache_tensors(model)
     works = with_copies(model.checkpoint, decode_rest(model, []) + decode_tables(model), dropped)
-    warnings = kv_cache_warnings(model)
+    warnings = dropped_cache_warnings(model)
     if chunked := chunked_weights(model):
         warnings.append(
             f"The rows of {listing(chunked)} stay in the order of their training ranks. The engines may undo that "
@@ -79,10 +79,10 @@ def plan_conversion(model: Model, dialect: str | None, engine: str | None, max_s
             works.append(LinearsWork((weight,), (_moved_weight(weight, choice.schemes[fmt], is_routed),)))
         if not is_routed:
             modules[choice.schemes[fmt]].append(weight.module)
-    dropped = kv_cache_scales(model)
+    dropped = kv_cache_tensors(model)
     works = with_copies(model.checkpoint, works, dropped)
 
-    warnings = kv_cache_warnings(model)
+    warnings = []
     stores_input_scales = any("input_scale" in scheme.suffixes for scheme in modules)
     if stores_input_scales and any("input_scale" not in weight.parts for weight, _ in quantized):
         warnings.append(

@@ -56,7 +56,7 @@ def packed_plan(plan: Plan, choice: KernelChoice, max_shard_size: int | str | No
         if not is_converted:
             works += [StackWork(tuple(scalars), stacked) for stacked, scalars in packed.kept_scalars.items()]
     packed_tensors = {tensor.name for work in works for tensor in work.reads()}
-    works += [work for work in plan.works if work.reads()[0].name not in packed_tensors]
+    works += [work for work in plan.works if work.name not in packed_tensors]
 
     assert choice.arch is not None, "`packing_choice` leaves no architecture open"
     quantization_config = packed_quantization_config(packed_mlps, choice.arch)
@@ -66,7 +66,13 @@ def packed_plan(plan: Plan, choice: KernelChoice, max_shard_size: int | str | No
         UNPACK_RECORD: json_bytes(unpack_record(packed_mlps, model.family, plan.configs)),
     }
     result = assemble(model, in_order(works), configs, max_shard_size, [], format=plan.format, dialect="packed")
-    return replace(result, warnings=plan.warnings, power_of_two=plan.power_of_two)
+    return replace(
+        result,
+        warnings=plan.warnings,
+        power_of_two=plan.power_of_two,
+        kv_cache=plan.kv_cache,
+        kv_cache_scales=plan.kv_cache_scales,
+    )
 
 
 def plan_unpacking(packed: PackedModel, max_shard_size: int | str | None) -> Plan:

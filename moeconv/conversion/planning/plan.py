@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
+from moeconv.conversion.outcome import MEASURED
 from moeconv.conversion.planning.work import CopyWork, Work
 from moeconv.models.model import Model
 from moeconv.storage.checkpoint import Checkpoint
@@ -26,6 +27,12 @@ class Plan:
     dialect: str | None = None
     serve_flags: dict[str, list[str]] = field(default_factory=dict)  # by engine that may load the output
     power_of_two: bool = False  # whether float32 block scales are rounded up to powers of two
+    kv_cache: str | None = None  # the kind that the output declares
+    kv_cache_scales: str | None = None  # where its scales come from, in the report's words, if it has any
+
+    @property
+    def measures_kv_cache(self) -> bool:
+        return self.kv_cache_scales == MEASURED
 
     @property
     def nbytes(self) -> int:
@@ -60,7 +67,7 @@ def with_copies(checkpoint: Checkpoint, works: list[Work], dropped: Iterable[str
 
 def in_order(works: list[Work]) -> list[Work]:
     """Sort by name, so that the output does not depend on how the source was sharded. Layer 2 precedes layer 10."""
-    return sorted(works, key=lambda work: _NUMBER.sub(lambda number: number[0].zfill(10), work.reads()[0].name))
+    return sorted(works, key=lambda work: _NUMBER.sub(lambda number: number[0].zfill(10), work.name))
 
 
 def with_side_files(plan: Plan, include: str | Sequence[str]) -> Plan:

@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from moeconv.conversion.planning.configs import (
-    kv_cache_scales,
-    kv_cache_warnings,
+    kv_cache_tensors,
     quantized_configs,
 )
 from moeconv.conversion.planning.dialect_choice import DialectChoice, Scope, choose_dialect
@@ -113,13 +112,13 @@ def _plan_with_new_config(
         if keeping_engines:
             warning += f" With --engine {' or '.join(keeping_engines)}, linears keep their format."
         warnings.append(warning)
-    dropped = kv_cache_scales(model)
+    dropped = kv_cache_tensors(model)
     works = with_copies(model.checkpoint, works + decoding, dropped)
 
     power_of_two = _uses_powers_of_two(model, recipe, assignments)
     configs = quantized_configs(model, works, modules, power_of_two)
     serving = plan_serving(model, assignments, choice, recipe.engine)
-    warnings += kv_cache_warnings(model) + serving.warnings
+    warnings += serving.warnings
     plan = assemble(model, works, configs, max_shard_size, warnings, format=main.format_name, dialect=choice.dialect)
     return replace(plan, serve_flags=serving.flags, power_of_two=power_of_two)
 

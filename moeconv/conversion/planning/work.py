@@ -59,6 +59,11 @@ class Work(ABC):
     def run(self, worker: Worker, expert_range: range) -> ItemResult:
         """Do one of this work's items."""
 
+    @property
+    def name(self) -> str:
+        """That of a tensor, which tells this work from the others and decides its place among them."""
+        return self.reads()[0].name
+
     def writes(self) -> list[TensorInfo]:
         return [tensor for group in self.shard_groups() for tensor in group.tensors]
 

@@ -7,7 +7,7 @@ from moeconv.errors import Malformed, MoeconvError, listing
 from moeconv.models.dialects.registry import DIALECTS, QuantizationConfig
 from moeconv.models.dialects.row_major import BLOCK_SCALE_SUFFIXES
 from moeconv.models.dialects.scheme import StorageScheme, table_schemes
-from moeconv.models.dialects.stored import StoredWeight
+from moeconv.models.dialects.stored import KV_CACHE_ZERO_POINTS, StoredWeight
 from moeconv.storage.header import FLOAT_DTYPES, TensorInfo
 
 # A tensor with one of these endings is part of a quantized weight, in some tool's dialect.
@@ -92,7 +92,8 @@ def try_grouping(tensors: Mapping[str, TensorInfo], schemes: list[StorageScheme]
     for name, tensor in tensors.items():
         if name in used:
             continue
-        if tensor.dtype.startswith("F8") or name.endswith(_QUANTIZED_ENDINGS) or name in weights:
+        looks_quantized = tensor.dtype.startswith("F8") or name.endswith(_QUANTIZED_ENDINGS)
+        if (looks_quantized and not name.endswith(KV_CACHE_ZERO_POINTS)) or name in weights:
             leftovers.append(name)
         else:
             weights[name] = StoredWeight(name, tensor.shape, {"values": tensor})

@@ -9,7 +9,18 @@ from moeconv.numerics.formats import Format
 from moeconv.storage.header import TensorInfo, rows_of
 
 # The endings of the tensors that hold the scales of a quantized KV cache.
-KV_CACHE_SCALES = (".k_scale", ".v_scale", ".q_scale", ".kv_scale", "_fake_quantizer.qscale_act")
+KV_CACHE_SCALES = (
+    ".k_scale",
+    ".v_scale",
+    ".q_scale",
+    ".kv_scale",
+    "_fake_quantizer.qscale_act",
+    "_proj.output_scale",
+    ".prob_output_scale",
+    "_cache.scale",
+)
+# llm-compressor may store these beside them, although such a cache is symmetric.
+KV_CACHE_ZERO_POINTS = (".k_zero_point", ".v_zero_point", ".q_zero_point")
 _WEIGHTS_IN_A_BAND = 2**24
 
 

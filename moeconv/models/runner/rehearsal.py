@@ -14,11 +14,13 @@ import torch
 from torch import Tensor, nn
 
 from moeconv.errors import MoeconvError
+from moeconv.models.kv_cache import CachedAttention, cached_attention
 from moeconv.models.model import Model
 from moeconv.models.runner.routed import Routed
 from moeconv.models.runner.runner import LayerOutput, Runner, hidden_states_of
 
 if TYPE_CHECKING:
+    from moeconv.models.runner.kv_cache import CacheInput
     from moeconv.models.runner.stored_weights import LinearInput
 
 _MOST_VISITS = 64
@@ -30,8 +32,8 @@ _NUDGE = 2.0**36
 class Rehearsal(Runner):
     """The run happens on construction, and the public attributes hold what it showed."""
 
-    def __init__(self, model: Model, device: torch.device) -> None:
-        super().__init__(model, device, _stand_in_experts)
+    def __init__(self, model: Model, device: torch.device, cache_input: CacheInput | None = None) -> None:
+        super().__init__(model, device, _stand_in_experts, cache_input=cache_input)
         self.visits: list[int] = []  # the layers' indices, in the order in which they run
         # By a layer's index, what its experts' output is multiplied by as it is added to `Routed.residual`. A layer
         # that does anything else with either is not here, as under sandwich norms, hyper-connections or a latent width.
@@ -88,6 +90,23 @@ class Rehearsal(Runner):
         gain = float(factors[0, 0])
         is_whole_stream = len(output) == _IDS.numel()
         return gain if is_whole_stream and bool((factors == gain).all()) else None
+
+
+def shows_kv_cache(model: Model) -> bool:
+    """Return whether a `Runner` can show what goes into every one of the model's KV caches."""
+    unseen = {attention.module for attention in cached_attention(model)}
+    if not unseen:
+        return False
+
+    def see(attention: CachedAttention, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        unseen.discard(attention.module)
+        return keys, values
+
+    try:
+        Rehearsal(model, torch.device("cpu"), see)
+    except MoeconvError:  # if the model does not run without the cache either, its next run says so
+        return False
+    return not unseen
 
 
 def _nudge_for(values: Tensor) -> Tensor:

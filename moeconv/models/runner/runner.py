@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from moeconv.errors import MoeconvError, require_extra
 from moeconv.models.families.structure import Layer
+from moeconv.models.kv_cache import cached_attention
 from moeconv.models.model import Model
 from moeconv.models.runner.batching import run_in_batches
 from moeconv.models.runner.routed import ExpertsFunction, Routed
@@ -19,6 +20,7 @@ from moeconv.models.runner.routed import ExpertsFunction, Routed
 if TYPE_CHECKING:
     from moeconv.models.runner.empty_model import Kind
     from moeconv.models.runner.expert_calls import ExpertCalls
+    from moeconv.models.runner.kv_cache import CacheInput
     from moeconv.models.runner.stored_weights import LinearInput
 
 # The hidden states, or a tuple of them and of what else a layer hands to the next one.
@@ -41,8 +43,8 @@ class Runner:
     """Runs a checkpoint of any format in float32, with one layer's weights in memory at a time.
 
     `experts` computes the routed experts, and `linear_input` may watch or change the input of every other linear.
-    With `resident`, the weights outside the experts stay in memory once they are read. A caller may replace the
-    attributes `experts` and `wrap_layer` between runs.
+    `cache_input` may do the same to what goes into the KV cache. With `resident`, the weights outside the experts stay
+    in memory once they are read. A caller may replace the attributes `experts` and `wrap_layer` between runs.
 
     Making one reads only headers, and raises `MoeconvError` if transformers cannot run this checkpoint.
     """
@@ -54,6 +56,7 @@ class Runner:
         experts: ExpertsFunction,
         linear_input: LinearInput | None = None,
         resident: bool = False,
+        cache_input: CacheInput | None = None,
     ) -> None:
         require_extra("transformers", "eval")
         from moeconv.models.runner.empty_model import build_empty_model
@@ -78,6 +81,8 @@ class Runner:
             raise MoeconvError(
                 f"transformers builds {len(modules)} layers, and the model has {len(self.layers)}. Check config.json."
             )
+        if cache_input:  # before attention is made to run in batches, which it cannot do with a cache
+            self._watch_caches(cache_input)
         calls = [self._take_over_experts(module, layer) for module, layer in zip(modules, self.layers, strict=True)]
         self._provide_weights(linear_input)
         for index, module in enumerate(modules):
@@ -111,6 +116,18 @@ class Runner:
         """How many logits a position has. A classifier has one for each label."""
         head = self._empty.built.root.get_submodule(self._empty.head_name)
         return self.logits(torch.zeros(1, head.in_features, device=self.device)).shape[-1]
+
+    def _watch_caches(self, cache_input: CacheInput) -> None:
+        """transformers may call an attention module otherwise than the checkpoint does, so its weights tell it."""
+        from moeconv.models.runner.kv_cache import watch_cache
+
+        by_key_weight = {attention.key_weight.name: attention for attention in cached_attention(self.model)}
+        built = self._empty.built
+        for name, module in built.layers.named_modules(prefix=built.layers_name):
+            children = (f"{name}.{child}.weight" for child, _ in module.named_children())
+            stored = {weight for child in children for weight in self._weights.stored_names(child)}
+            for weight in stored & by_key_weight.keys():
+                watch_cache(module, by_key_weight[weight], cache_input)
 
     def _take_over_experts(self, module: nn.Module, layer: Layer) -> ExpertCalls | None:
         from moeconv.models.runner.expert_calls import ExpertCalls, find_experts

@@ -18,7 +18,12 @@ from moeconv.storage.transfer import read_bytes
 
 # What a layer may hold beside transformers' weights and still be the same model: the scales of a KV cache, a table
 # that is computed anew, and an indexer in a layer that takes the choice of an earlier one.
-_MAY_BE_UNUSED = (r"\.[qkv]v?_(scale|zero_point)$", r"\.(output|prob)_scale$", r"\.inv_freq$", r"\.indexer\.")
+_MAY_BE_UNUSED = (
+    r"\.[qkv]v?_(scale|zero_point)$",
+    r"(\.prob|output)_scale$|_cache\.scale$",
+    r"\.inv_freq$",
+    r"\.indexer\.",
+)
 _EXACT_DTYPES = {"I64": torch.int64, "I32": torch.int32, "BOOL": torch.bool}
 
 # Takes a linear weight's name and its input. It returns what the linear should see in its place.

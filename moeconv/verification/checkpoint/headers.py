@@ -10,6 +10,7 @@ from moeconv.storage.checkpoint import CONFIG
 from moeconv.verification.checkpoint.compatibility import CompatibilityTable
 from moeconv.verification.checkpoint.findings import Findings
 from moeconv.verification.checkpoint.joined import check_joined_formats
+from moeconv.verification.checkpoint.kv_cache import check_kv_cache
 from moeconv.verification.checkpoint.mixed_configs import check_mixed_config
 from moeconv.verification.checkpoint.never_quantized import check_never_quantized
 from moeconv.verification.checkpoint.schemes import check_schemes
@@ -36,7 +37,9 @@ def check_headers(
         check_mixed_config(model, findings)
         check_never_quantized(model, [ENGINES[name] for name in accepting], findings)
         check_skip_lists(model, [ENGINES[name] for name in accepting], findings)
-        for name in dict.fromkeys([*targets, *DEFAULT_TARGETS]):
+        judged = list(dict.fromkeys([*targets, *DEFAULT_TARGETS]))
+        check_kv_cache(model, [name for name in judged if name in accepting], findings)
+        for name in judged:
             _check_engine(ENGINES[name], compatibility, arch, ranks, findings)
     except Malformed as error:
         findings.add_error(error)

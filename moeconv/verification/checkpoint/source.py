@@ -10,9 +10,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from moeconv.models.dialects.stored import KV_CACHE_SCALES, StoredWeight
+from moeconv.models.dialects.stored import StoredWeight
 from moeconv.models.experts import ExpertWeights
 from moeconv.models.families.structure import Layer, MlpSpec
+from moeconv.models.kv_cache import stored_cache
 from moeconv.models.model import Model
 from moeconv.models.rescaling import Rescaling, can_rescale, rescaled
 from moeconv.models.stored_mlp import StoredMlp
@@ -24,7 +25,6 @@ from moeconv.verification.checkpoint.findings import Findings
 from moeconv.verification.checkpoint.roles import heads, token_embeddings
 
 _VALUES_PER_READ = 2**22
-_OPTIONAL_ENDINGS = (*KV_CACHE_SCALES, "inv_freq")
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,8 @@ class SourceComparison:
         self._findings = findings
         self._rescaling = Rescaling(model.checkpoint.files)
         self._source_rescaling = Rescaling(source.checkpoint.files)
-        self._source_weights = {_without_prefix(name): weight for name, weight in source.weights.items()}
+        self._source_weights = {without_prefix(name): weight for name, weight in source.weights.items()}
+        self._cache_tensors = {item.tensor.name for item in stored_cache(model).tensors}
         self._source_mlps = {_mlp_key(layer, mlp): mlp for layer in source.layers for mlp in layer.mlps}
         # A tool may store the head that the source ties to its embeddings, and it must then equal those.
         tied_to = token_embeddings(source) if self._source_ties_its_head else []
@@ -86,14 +87,14 @@ class SourceComparison:
 
     def source_weight(self, weight: StoredWeight) -> StoredWeight | None:
         """The source's weight of the same name and shape. If there is none, that is a finding, unless it is usual."""
-        source_weight = self._source_weights.get(_without_prefix(weight.name))
+        if weight.name in self._cache_tensors:  # each dialect has its own names, so `compare_kv_scales` pairs these
+            return None
+        source_weight = self._source_weights.get(without_prefix(weight.name))
         if source_weight is None:
             source_weight = self._untied_heads.get(weight.name)
         if source_weight and source_weight.shape == weight.shape:
             return source_weight
-        if source_weight or not weight.name.endswith(KV_CACHE_SCALES):
-            detail = "The source has no such tensor, or one of another shape."
-            self._findings.add("tensor-changed", weight.name, detail)
+        self._findings.add("tensor-changed", weight.name, "The source has no such tensor, or one of another shape.")
         return None
 
     def check_unchanged(self, tensor: TensorInfo, source_tensor: TensorInfo) -> None:
@@ -121,12 +122,13 @@ class SourceComparison:
     def _check_no_tensor_is_lost(self) -> None:
         # Routed experts may be stored under other names, so `source_mlp` pairs those.
         exempt = {name for _, mlp in self.source.routed for name in mlp.all_weights()}
+        exempt.update(item.tensor.name for item in stored_cache(self.source).tensors)
         if self._source_ties_its_head:
             exempt.add("lm_head.weight")
         mtp_prefixes = ("mtp", *(f"{layer.name}." for layer in self.source.layers if layer.is_mtp))
-        present = {_without_prefix(name) for name in self._model.weights}
+        present = {without_prefix(name) for name in self._model.weights}
         for name in self.source.weights.keys() - exempt:
-            if _without_prefix(name) in present or name.endswith(_OPTIONAL_ENDINGS):
+            if without_prefix(name) in present or name.endswith("inv_freq"):
                 continue
             code = "mtp-dropped" if name.startswith(mtp_prefixes) else "tensor-missing"
             self._findings.add(code, name, "The source has it.")
@@ -167,7 +169,7 @@ def _mlp_key(layer: Layer, mlp: MlpSpec) -> tuple[bool, int, str, int]:
     return layer.is_mtp, layer.index, mlp.role, with_this_role.index(mlp.module)
 
 
-def _without_prefix(name: str) -> str:
+def without_prefix(name: str) -> str:
     """Some tools put `language_model` before `model`, and some after it."""
     return re.sub(r"^(model\.|language_model\.)+", "", name)
 

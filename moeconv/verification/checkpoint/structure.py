@@ -5,7 +5,6 @@ from typing import Any
 from moeconv.engines.registry import engines_where
 from moeconv.errors import Malformed, listing
 from moeconv.models.dialects.modelopt import QUANT_FILE, config_in_file
-from moeconv.models.dialects.stored import KV_CACHE_SCALES
 from moeconv.models.families.family import STANDARD
 from moeconv.models.families.structure import Layer, MlpSpec
 from moeconv.models.model import Model
@@ -26,7 +25,6 @@ def check_structure(model: Model, findings: Findings) -> None:
             _check_block(model, layer, routed, findings)
     check_completeness(model, findings)
     _check_mtp_layers(model, findings)
-    _check_kv_cache_scales(model, findings)
     _check_routing_biases(model, findings)
     # These read further files, and a damaged one must not hide the other findings.
     for check in (_check_settings, _check_modelopt_file):
@@ -97,13 +95,6 @@ def _check_mtp_layers(model: Model, findings: Findings) -> None:
         layer.name for layer in mtp_layers if layer.index >= declared and not model.family.is_in_mtp_module(layer.name)
     ]
     findings.add("tensor-unexpected", beyond, f"The config declares {declared} layers.")
-
-
-def _check_kv_cache_scales(model: Model, findings: Findings) -> None:
-    config = model.quantization.config if model.quantization else {}
-    quantizes_cache = config.get("kv_cache_scheme") or config.get("kv_cache_quant_algo")
-    if quantizes_cache and not any(name.endswith(KV_CACHE_SCALES) for name in model.weights):
-        findings.add("kv-scales-missing", CONFIG, "It declares a quantized KV cache, and no tensor holds its scales.")
 
 
 def _check_routing_biases(model: Model, findings: Findings) -> None:

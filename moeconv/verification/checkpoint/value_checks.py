@@ -9,6 +9,7 @@ from moeconv.progress import Progress
 from moeconv.report import Check
 from moeconv.verification.checkpoint.findings import Findings
 from moeconv.verification.checkpoint.input_scales import count_unbounded_mlps
+from moeconv.verification.checkpoint.kv_scales import compare_kv_scales
 from moeconv.verification.checkpoint.settings import compare_settings
 from moeconv.verification.checkpoint.side_files import compare_side_files
 from moeconv.verification.checkpoint.source import SourceComparison
@@ -37,6 +38,7 @@ def run_value_checks(
             source.checkpoint.files.fetch(source.checkpoint.shards)
             comparison = SourceComparison(model, source, findings)
             comparison.check_names()
+            compare_kv_scales(model, source, findings)
 
     kernel_check = KernelCheck("auto", device, KernelChoice(), Progress())
     Sweep(model, findings, device, kernel_check, Budget.of(model, device.type), comparison).run(progress)
