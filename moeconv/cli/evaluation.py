@@ -16,7 +16,7 @@ from moeconv.cli.terminal import TerminalProgress, say, say_json, say_table, ver
 @click.option("--text", metavar="FILE", multiple=True, help="Text to compare predictions on. May be given again.")
 @options.text_size
 @click.option("--max-kl", type=float, help="Fail above this. By default the format's own limit.")
-@click.option("--weights-only", is_flag=True, help="Do not simulate the format's activation quantization.")
+@click.option("--weights-only", is_flag=True, help="Do not simulate quantized activations or a quantized KV cache.")
 @click.option(
     "--kernel",
     metavar="auto|cutlass|trtllm|cutile|NAME",

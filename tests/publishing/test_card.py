@@ -1,6 +1,7 @@
 """The card keeps its source's text, and what was edited on the Hub."""
 
 import re
+import shutil
 from dataclasses import replace
 
 import pytest
@@ -156,3 +157,11 @@ def test_a_published_card_reads_back_as_unedited(front, text):
     assert read_back == published
     other = replace(inherited_card(Card(), None, ["mxfp8"]), section="# Other")
     assert keep_edits(other, read_back) == keep_edits(other, Card())
+
+
+def test_the_card_names_a_declared_kv_cache_and_its_flag(hub, converted, tmp_path):
+    folder = shutil.copytree(converted("mxfp8", dialect="native", kv_cache="fp8"), tmp_path / "model")
+    (folder / "moeconv-report.json").unlink()  # as if another tool had made it
+    card = moeconv.push(folder, REPO, base_model="owner/tiny").card
+    assert "Its KV cache is declared as fp8, with no measured scales" in card
+    assert f"vllm serve {REPO} --kv-cache-dtype fp8" in card

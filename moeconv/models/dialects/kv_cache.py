@@ -34,7 +34,16 @@ SCHEME = "kv_cache_scheme"
 _KINDS_BY_NAME = {"fp8": FP8, "static": FP8, "nvfp4": NVFP4, "none": None}
 _FP8_SCHEME: Config = {"dynamic": False, "num_bits": 8, "type": "float"}
 _QUARK_GROUP = ["*k_proj", "*v_proj"]
-_QUARK_OUTPUTS: Config = {"dtype": "fp8_e4m3", "qscheme": "per_tensor", "is_dynamic": False}
+_QUARK_OUTPUTS: Config = {
+    "dtype": "fp8_e4m3",
+    "qscheme": "per_tensor",
+    "is_dynamic": False,
+    # Only Quark's own reader demands these.
+    "ch_axis": None,
+    "group_size": None,
+    "symmetric": True,
+    "observer_cls": "PerTensorMinMaxObserver",
+}
 
 
 @dataclass(frozen=True)
@@ -94,6 +103,7 @@ def _declare_in_quark(config: Config) -> Config:
     layers = {glob: config["global_quant_config"] | {"output_tensors": _QUARK_OUTPUTS} for glob in _QUARK_GROUP}
     return config | {
         "layer_quant_config": config.get("layer_quant_config", {}) | layers,
+        "kv_cache_quant_config": layers,
         "export": config["export"] | {"kv_cache_group": _QUARK_GROUP},
     }
 
