@@ -28,9 +28,9 @@ def one_plan_per_dialect(model, engine):
     for scheme, recipe in recipes(model.family).items():
         has_room = scheme.config.get("quant_method") not in CACHE_FORMS[scheme.dialect].methods_without_scales
         is_refused = cache_rules(engine.name).refuses_cache(model.family.name, scheme.dialect, "fp8")
-        if scheme.dialect not in plans and has_room and not is_refused:
-            if engine.judge(model.family, [scheme]) is Verdict.LOADS:
-                plans[scheme.dialect] = plan_in(scheme, model, replace(recipe, dialect=scheme.dialect))
+        loads = engine.judge(model.family, [scheme]) is Verdict.LOADS
+        if scheme.dialect not in plans and has_room and loads and not is_refused:
+            plans[scheme.dialect] = plan_in(scheme, model, replace(recipe, dialect=scheme.dialect))
     return plans
 
 
