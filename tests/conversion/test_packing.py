@@ -137,8 +137,11 @@ def test_int4_scales_that_packing_would_round_are_refused(converted, tmp_path):
 
     source = edited(converted("int4"), tmp_path / "in", to_float16)
     on_blackwell = {"kernel": "trtllm", "arch": "sm100", "device": "cpu"}
-    with pytest.raises(MoeconvError, match=r"weight_scale is F16, .* `moeconv quantize --format int4 --packed`"):
+    with pytest.raises(MoeconvError, match=r"weight_scale is F16, .* run `moeconv dequantize`"):
         moeconv.pack(source, tmp_path / "out", **on_blackwell)
+    moeconv.dequantize(source, tmp_path / "bf16", device="cpu")
+    moeconv.quantize(tmp_path / "bf16", tmp_path / "out", format="int4", packed=True, **on_blackwell)
+    assert load(tmp_path / "out")[f"{MODULE}.fc1_scale"].dtype == torch.bfloat16
 
 
 def test_what_cannot_be_packed(converted, tmp_path):

@@ -106,7 +106,7 @@ def _require_exact_scales(canonical: StoredMlp, kernel: Kernel) -> None:
         if scales.dtype != wanted:
             raise MoeconvError(
                 f"{scales.name} is {scales.dtype}, and the kernel {kernel.name} takes {wanted} scales, so packing "
-                f"would round them. Use `moeconv quantize --format {kernel.weights} --packed`, which rounds anew."
+                f"would round them. To round the weights anew, run `moeconv dequantize` and quantize its output."
             )
 
 
@@ -121,7 +121,7 @@ def _require_packable(source: StoredMlp) -> None:
         if lost := sorted(weight.parts.keys() - _RESTORABLE_PARTS):
             raise MoeconvError(
                 f"No kernel takes {weight.parts[lost[0]].name}, so `unpack` could not restore it. "
-                "Use `moeconv convert --dialect compressed-tensors` first, or `moeconv quantize --packed`."
+                "Use `moeconv convert --dialect compressed-tensors` first."
             )
         if weight.format != source.format:
             raise MoeconvError(f"{weight.name} has another format than its layer's other experts. Quantize it again.")
