@@ -62,6 +62,7 @@ class SchemeRule:
     stops_fusion: bool = False  # no shared expert is loaded into a routed slot, whatever its format
     # Of "linears" and "experts", where it learns from the shards what is unquantized, unless the config lists modules.
     finds_unquantized: tuple[str, ...] = ()
+    splits_groups: bool = False  # it halves the groups of routed experts until they fit a rank's share
     takes_reordered: bool | None = None  # groups whose columns are not neighbours, as with GPTQ's `desc_act`
 
     def suits(self, family: str) -> bool:

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from moeconv.models.dialects.registry import DIALECTS
-from moeconv.models.dialects.scheme import ORIGINAL_SHAPE, SCALARS
+from moeconv.models.dialects.scheme import GROUP_INDEX, ORIGINAL_SHAPE, SCALARS, SPARE_BIAS
 from moeconv.models.dialects.stored import StoredWeight
+from moeconv.models.integer_parts import follow_group_index, require_no_bias, require_symmetric
 from moeconv.numerics.tensor import Matrices, QuantizedTensor, dequantize
 from moeconv.storage.header import FLOAT_DTYPES, TensorInfo, rows_of
 from moeconv.storage.tensors import CPU, TORCH_DTYPES, read_stack
@@ -65,12 +66,18 @@ def load_matrices(
         parts["block_scales"] = load_part("block_scales", dtype, coding.scales_shape(shape))
     if "zero_points" in first.parts:
         parts["zero_points"] = load_part("zero_points", "F32", coding.scales_shape(shape))
-    return QuantizedTensor(
+        if not coding.zero_points:
+            require_symmetric(weights, parts.pop("zero_points"))
+    if biases := [weight.parts[SPARE_BIAS] for weight in weights if SPARE_BIAS in weight.parts]:
+        require_no_bias(biases[0].name, read_stack(folder, biases, device))
+    stack = QuantizedTensor(
         fmt,
         codes=load_part("codes", coding.element.stored_dtype, coding.codes_shape(shape)),
         global_scale=load_scalars(folder, weights, "global_scale", device, experts),
         **parts,
     )
+    indexed = [weight.parts[GROUP_INDEX] for weight in weights if GROUP_INDEX in weight.parts]
+    return follow_group_index(weights, stack, read_stack(folder, indexed, device)) if indexed else stack
 
 
 def load_interleaved(

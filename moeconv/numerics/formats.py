@@ -19,6 +19,8 @@ class Coding:
     block: tuple[int, ...] = ()  # the rows and columns under one block scale; 0 columns means a whole row
     scale_type: str | None = None  # a key of `SCALE_TYPES`, or None if there are no block scales
     global_scale: bool = False  # whether each matrix also has one float32 scale
+    zero_points: bool = False  # whether each block also has a zero point. No encoder writes them.
+    reordered: bool = False  # a block's columns are not neighbours. Only a checkpoint's config can say so.
 
     def __post_init__(self) -> None:
         if self.element_type not in ELEMENTS:
@@ -46,6 +48,10 @@ class Coding:
     def has_float_tiles(self) -> bool:
         """Whether float32 scales cover parts of rows. DeepGEMM rounds such scales, unless they are powers of two."""
         return self.scale_type == "f32" and self.block[1] > 0
+
+    def keeps_scales_of(self, source: "Coding") -> bool:
+        """Whether an output in this coding stores the block scales of that source in the dtype that they have."""
+        return self == source and self.scale is not None and self.scale.keeps_source_dtype
 
     def block_of(self, rows: int, columns: int) -> tuple[int, int]:
         """Return the height and width of a block in such a matrix. Without block scales, it is the whole matrix."""
@@ -119,9 +125,9 @@ def all_formats() -> dict[str, Format]:
     """Return every format that can be read, by name."""
     files = schema.data_files("formats")
     tables = {name: schema.read_toml(path) for name, path in files.items()}
-    formats = {}
+    formats: dict[str, Format] = {}
     for name, path in files.items():
-        table = schema.inherit(tables, name) | {"name": name}
+        table: dict[str, Any] = schema.inherit(tables, name) | {"name": name}
         groups = table.pop("groups", {})
         fmt = schema.build(Format, table, f"{path}: ")
         variants = _in_other_groups(fmt, table, groups, f"{path}: groups.") if groups else [fmt]
@@ -130,7 +136,10 @@ def all_formats() -> dict[str, Format]:
 
 
 def _in_other_groups(fmt: Format, table: dict[str, Any], groups: dict[str, Any], where: str) -> list[Format]:
-    """Return a format and one more for each `[groups.N]` table of its file, which holds the keys that differ."""
+    """Return a format and one more for each `[groups.N]` table of its file, which holds the keys that differ.
+
+    In their summary, `{group}` stands for the size.
+    """
     variants = {fmt.coding.block[1]: fmt}
     for key, differences in groups.items():
         size = int(key)
@@ -142,7 +151,10 @@ def _in_other_groups(fmt: Format, table: dict[str, Any], groups: dict[str, Any],
         }
         variants[size] = schema.build(Format, table | resized | differences, f"{where}{key}.")
     names = {size: variant.name for size, variant in variants.items() if not variant.source_only}
-    return [replace(variant, group_variants=names) for variant in variants.values()]
+    return [
+        replace(variant, summary=variant.summary.format(group=size or "row"), group_variants=names)
+        for size, variant in variants.items()
+    ]
 
 
 def target_formats() -> dict[str, Format]:

@@ -39,6 +39,7 @@ def recode_together(
     if kept is not None and kept.usable.all():
         return kept.stacks
     rounded = quantize_together(values, fmt, rounding, backend)
+    rounded = [_in_planned_dtype(new, source) for new, source in zip(rounded, stacks, strict=True)]
     if kept is None:
         return rounded
     return [choose_matrices(kept.usable, old, new) for old, new in zip(kept.stacks, rounded, strict=True)]
@@ -55,6 +56,15 @@ def choose_matrices(keep: Tensor, kept: QuantizedTensor, rounded: QuantizedTenso
     return combine_parts([kept, rounded], choose)
 
 
+def _in_planned_dtype(rounded: QuantizedTensor, source: Matrices) -> QuantizedTensor:
+    """A plan keeps the dtype of scales that it expects to keep. New scales take it before they are checked."""
+    if not isinstance(source, QuantizedTensor) or not rounded.coding.keeps_scales_of(source.coding):
+        return rounded
+    return rounded.with_parts(
+        {"block_scales": rounded.parts()["block_scales"].to(source.parts()["block_scales"].dtype)}
+    )
+
+
 def _keep_codes(stacks: Sequence[Matrices], fmt: Format, rounding: Rounding) -> _KeptCodes | None:
     # No encoder writes zero points, so codes that need them cannot be kept.
     quantized = [stack for stack in stacks if isinstance(stack, QuantizedTensor) and stack.zero_points is None]
@@ -62,20 +72,21 @@ def _keep_codes(stacks: Sequence[Matrices], fmt: Format, rounding: Rounding) -> 
         return None
     if quantized[0].coding == fmt.coding:
         relabelled = [replace(stack, format=fmt) for stack in quantized]
-        return _KeptCodes(relabelled, _scales_may_stay(quantized, rounding))
+        return _KeptCodes(relabelled, _scales_may_stay(quantized, fmt, rounding))
     if _can_split_blocks(quantized[0].coding, fmt.coding):
         return _split_blocks(quantized, fmt)
     return None
 
 
-def _scales_may_stay(stacks: list[QuantizedTensor], rounding: Rounding) -> Tensor:
+def _scales_may_stay(stacks: list[QuantizedTensor], fmt: Format, rounding: Rounding) -> Tensor:
     """Return, for each matrix, whether its scales already are as the output needs them."""
     may_stay = torch.ones(stacks[0].shape[0], dtype=torch.bool, device=stacks[0].device)
     for stack in stacks:
         if stack.global_scale is not None:
             may_stay &= stack.global_scale == stacks[0].global_scale
-        if stack.block_scales is not None and stack.coding.scale:
-            may_stay &= stack.block_scales.dtype == stack.coding.scale.torch_dtype
+        if stack.format.activations == "unquantized" and fmt.activations != "unquantized":
+            # AutoRound's scales may be negative, which the kernels for quantized activations are not known to take.
+            may_stay &= (stack.multipliers() >= 0).flatten(1).all(1)
         if rounding.power_of_two:
             may_stay &= (stack.multipliers().frexp().mantissa == 0.5).flatten(1).all(1)
     return may_stay

@@ -26,6 +26,8 @@ class QuantizedTensor:
     block_scales: Tensor | None = None  # [E, block rows, block columns]
     global_scale: Tensor | None = None  # float32 [E]
     zero_points: Tensor | None = None  # plain numbers, one for each block scale
+    # int32 [E, in]: where `codes` holds each column, if the coding is reordered. Its blocks are neighbours in `codes`.
+    column_places: Tensor | None = None
 
     @property
     def coding(self) -> Coding:
@@ -69,6 +71,13 @@ class QuantizedTensor:
             return scales
         return scales * self.global_scale.view(-1, 1, 1)
 
+    def unscaled(self) -> Tensor:
+        """Return each code's value less its zero point, as float32 in the order of `codes`."""
+        values = self.coding.element.decode(self.codes)
+        if self.zero_points is not None:
+            self._apply_per_block(Tensor.sub_, values, self.zero_points.float())
+        return values
+
     def decode(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """Return the weights. They are computed in float32, and then converted to `dtype`."""
         count, rows, columns = self.shape
@@ -111,11 +120,11 @@ class QuantizedTensor:
         return self.with_parts({"codes": self.codes[:, row_range], **parts})
 
     def _decode_at_once(self) -> Tensor:
-        values = self.coding.element.decode(self.codes)
-        if self.zero_points is not None:
-            self._apply_per_block(Tensor.sub_, values, self.zero_points.float())
+        values = self.unscaled()
         self._apply_per_block(Tensor.mul_, values, self.multipliers())
-        return values
+        if self.column_places is None:
+            return values
+        return values.gather(2, self.column_places.long()[:, None].expand_as(values))
 
     def _apply_per_block(self, update: Callable[[Tensor, Tensor], Tensor], values: Tensor, operands: Tensor) -> None:
         """Update each block of `values` in place with its own entry of `operands`."""

@@ -8,7 +8,6 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from moeconv.models.dialects.scheme import schemes_of
 from moeconv.numerics.backends import BACKENDS, load_backend
 from moeconv.numerics.formats import all_formats
 from moeconv.numerics.rounding import Rounding
@@ -124,8 +123,9 @@ def test_the_cpu_encodes_and_measures_every_readable_coding(fmt, rounding, dtype
 
 @pytest.mark.parametrize("backend", COMPILED)
 def test_the_shipped_formats_do_not_fall_back_on_torch(backend):
+    calibrated = {fmt.calibrated for fmt in all_formats().values()}
     for fmt in all_formats().values():
-        if all(scheme.read_only for scheme in schemes_of(fmt)):  # it is only ever copied or decoded
+        if fmt.source_only and fmt.name not in calibrated:  # it is only ever copied or decoded
             continue
         assert BACKENDS[backend].supports(fmt.coding), fmt.name
         assert BACKENDS[backend].supports(fmt.coding, Rounding.for_format(fmt)), fmt.name

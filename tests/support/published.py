@@ -16,7 +16,7 @@ from pathlib import Path
 
 import torch
 
-from tests.support import encoders, releases
+from tests.support import encoders, integers, releases
 
 ROUTED = r"\.experts\.\d+\.\w+\.weight$"
 STEP_STACKS = r"\.moe\.(gate|up|down)_proj\.weight$"
@@ -279,6 +279,29 @@ def unchanged(release):
     return release
 
 
+def kimi_k25_int4(release):
+    def parts(encoded):
+        shape = torch.tensor(encoded.values.shape, dtype=torch.int32)
+        return {"weight_packed": encoded.codes, "weight_scale": encoded.scales, "weight_shape": shape}
+
+    quantize(release, ROUTED, encoders.int4, parts)
+    weights = arguments(4, "group", "int", group_size=32)
+    config = compressed_tensors("pack-quantized", weights, None, unquantized_linears(release))
+    release.text_config["quantization_config"] = config
+    return release
+
+
+def qwen_gptq(release):
+    quantize(release, ROUTED, integers.rounded, integers.gptq)
+    rules = {f"-:.*{word}.*": {} for word in ("attn", "shared_expert", "visual")}
+    return declare(release, integers.gptq_config(dynamic=rules))
+
+
+def qwen_awq(release):
+    quantize(release, ROUTED, partial(integers.rounded, symmetric=False), integers.awq)
+    return declare(release, integers.awq_config(modules_to_not_convert=unquantized_linears(release)))
+
+
 @dataclass(frozen=True)
 class Form:
     family: str
@@ -311,6 +334,7 @@ FORMS = {
     "gemma4-nvfp4": _gemma4(gemma4_nvfp4),
     "glm-5-fp8": _glm5(partial(fp8_block, pattern=_GLM_LINEARS)),
     "glm-5-nvfp4": _glm5(nvidia_nvfp4),
+    "kimi-k2.5-int4": Form("kimi_k25", partial(releases.from_zoo, model_type="kimi_k25"), kimi_k25_int4),
     "kimi-k3": _kimi_k3(kimi_k3),
     "kimi-k3-nvfp4": _kimi_k3(nvidia_nvfp4),
     "ling-3-mxfp4": Form("bailing_hybrid", releases.ling3, ling3_mxfp4),
@@ -323,6 +347,8 @@ FORMS = {
     "mistral-large-3-fp8": _mistral(mistral_fp8),
     "mistral-large-3-nvfp4": _mistral(mistral_nvfp4),
     "qwen3.5": _qwen3_5(partial(releases.fuse_experts, pattern="^model")),
+    "qwen3.5-awq": _qwen3_5(qwen_awq),
+    "qwen3.5-gptq": _qwen3_5(qwen_gptq),
     "qwen3.5-fp8": _qwen3_5(partial(fp8_block, pattern=_QWEN_LINEARS)),
     "qwen3.5-nvfp4": _qwen3_5(nvidia_nvfp4),
     "qwen4": _qwen4(releases.fuse_experts),
@@ -333,31 +359,6 @@ FORMS = {
     "step-5-fp8": _step5(partial(fp8_block, pattern=STEP_STACKS)),
     "step-5-nvfp4": _step5(partial(nvidia_nvfp4, pattern=STEP_STACKS)),
 }
-
-
-def kimi_k25_int4(release):
-    def parts(encoded):
-        shape = torch.tensor(encoded.values.shape, dtype=torch.int32)
-        return {"weight_packed": encoded.codes, "weight_scale": encoded.scales, "weight_shape": shape}
-
-    quantize(release, ROUTED, encoders.int4, parts)
-    weights = arguments(4, "group", "int", group_size=32)
-    config = compressed_tensors("pack-quantized", weights, None, unquantized_linears(release))
-    release.text_config["quantization_config"] = config
-    return release
-
-
-def _qwen_int4(release, method):
-    """Only the names, dtypes and shapes are true to GPTQ and AWQ."""
-
-    def parts(encoded):
-        rows, columns = encoded.values.shape
-        codes = encoded.codes.T if method == "gptq" else encoded.codes.view(columns, rows // 8)
-        zeros = torch.full((columns // 128, rows // 8), 0x77777777, dtype=torch.int32)
-        return {"qweight": codes, "scales": encoded.scales.T.half(), "qzeros": zeros}
-
-    quantize(release, ROUTED, partial(encoders.int4, group=128), parts)
-    return declare(release, {"quant_method": method, "bits": 4, "group_size": 128})
 
 
 def glm5_quark(release):
@@ -406,9 +407,6 @@ UNREAD_FORMS = {
     "glm-5-modelopt-channel": _glm5(glm5_modelopt_channel),
     "glm-5-quark": _glm5(glm5_quark),
     "glm-5-w4afp8": _glm5(glm5_w4afp8),
-    "kimi-k2.5-int4": Form("kimi_k25", partial(releases.from_zoo, model_type="kimi_k25"), kimi_k25_int4),
-    "qwen3.5-awq": _qwen3_5(partial(_qwen_int4, method="awq")),
-    "qwen3.5-gptq": _qwen3_5(partial(_qwen_int4, method="gptq")),
 }
 
 if __name__ == "__main__":

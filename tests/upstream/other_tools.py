@@ -58,8 +58,8 @@ def model_free(source, folder, scheme, ignore=()):
     llmcompressor.model_free_ptq(source, folder, scheme=scheme, ignore=skipped, device="cpu")
 
 
-def oneshot(source, folder, ignore=(), groups=None, **settings):
-    """`groups` gives the targets of each scheme, for a mixed checkpoint."""
+def oneshot(source, folder, ignore=(), groups=None, before=(), **settings):
+    """`groups` gives the targets of each scheme, for a mixed checkpoint. The modifiers of `before` run first."""
     import datasets
     import llmcompressor
     from compressed_tensors.quantization import preset_name_to_scheme
@@ -74,7 +74,7 @@ def oneshot(source, folder, ignore=(), groups=None, **settings):
         model=model,
         processor=tokenizer,
         dataset=text,
-        recipe=QuantizationModifier(ignore=[*_LEFT_ALONE, *ignore], **settings),
+        recipe=[*before, QuantizationModifier(ignore=[*_LEFT_ALONE, *ignore], **settings)],
         max_seq_length=_LENGTH,
         num_calibration_samples=_SAMPLES,
         pipeline="basic",

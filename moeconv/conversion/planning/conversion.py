@@ -24,6 +24,7 @@ from moeconv.models.families.structure import Layer, MlpSpec
 from moeconv.models.fused_modules import list_fused_modules
 from moeconv.models.model import Model
 from moeconv.models.stored_mlp import StoredMlp
+from moeconv.numerics.formats import Format
 
 
 def plan_dequantization(model: Model, max_shard_size: int | str | None) -> Plan:
@@ -58,6 +59,8 @@ def plan_conversion(model: Model, dialect: str | None, engine: str | None, max_s
     quantized = [(weight, weight.format) for weight in model.weights.values() if weight.format and not weight.is_table]
     if not quantized:
         raise MoeconvError("Only the lookup tables of this model are quantized. Use `moeconv quantize`.")
+    for weight, stored_format in quantized:
+        _require_plain_groups(weight, stored_format)
     routed_weights = {name for _, mlp in model.routed for name in mlp.all_weights()}
 
     formats = [item.format for item in assignments if item.format and item.fused.is_routed]
@@ -172,6 +175,21 @@ def _require_quantized(model: Model) -> None:
         raise MoeconvError(f"{model.checkpoint.files.label} holds no quantized weights. Use `moeconv quantize`.")
 
 
+def _require_plain_groups(weight: StoredWeight, fmt: Format) -> None:
+    """GPTQ alone can store these groups."""
+    height, width = fmt.coding.block_of(*weight.shape[-2:])
+    if fmt.coding.reordered:
+        raise MoeconvError(
+            f"The groups of {weight.module} follow its g_idx (desc_act), which no dialect that moeconv writes can "
+            "store. Use `moeconv quantize`, best on the unquantized model, or `moeconv dequantize`."
+        )
+    if height == 1 and weight.shape[-1] % width:
+        raise MoeconvError(
+            f"{weight.module} ends in a part of a group, which no dialect that moeconv writes can store. "
+            "Use `moeconv quantize` with smaller groups, or `moeconv dequantize`."
+        )
+
+
 def _require_loadable_mtp_layers(assignments: list[Assignment], choice: DialectChoice) -> None:
     for assignment in assignments:
         layer, fmt = assignment.fused.layer, assignment.format
@@ -191,4 +209,4 @@ def _moved_weight(weight: StoredWeight, scheme: StorageScheme, is_routed: bool) 
             f"{weight.module} has no input scale, which {scheme.format_name} needs. "
             "Use `moeconv quantize`: it keeps the codes and estimates the input scales."
         )
-    return planned_weight(weight.name, weight.shape, scheme, has_input_scale)
+    return planned_weight(weight.name, weight.shape, scheme, has_input_scale, weight)

@@ -273,7 +273,8 @@ def _quantizing_work(model: Model, recipe: Recipe, assignment: Assignment, schem
             f"which moeconv cannot estimate for {fused.modules[0]}. Pass --calibration, or choose another format."
         )
     sources = tuple(model.weights[name] for name in fused.weights)
-    return LinearsWork(sources, tuple(planned_weight(weight.name, weight.shape, scheme) for weight in sources))
+    targets = tuple(planned_weight(weight.name, weight.shape, scheme, source=weight) for weight in sources)
+    return LinearsWork(sources, targets)
 
 
 @dataclass(frozen=True)

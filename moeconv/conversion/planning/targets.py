@@ -14,9 +14,11 @@ def quantized_mlp(model: Model, mlp: MlpSpec, scheme: StorageScheme) -> StoredMl
     stacking = model.family.stacked
     if mlp.role == "routed" and stacking and (scheme.own_stack or stacks_any_scheme(stacking)):
         layer = next(layer for layer in model.layers if any(other is mlp for other in layer.mlps))
-        return _planned_mlp(model, mlp.stacked_as(model.family, layer.name, stacking, transposed=False), scheme)
+        return _planned_mlp(
+            model, mlp.stacked_as(model.family, layer.name, stacking, transposed=False), scheme, model.stored(mlp)
+        )
     form = replace(mlp, stacked=mlp.stacked if scheme.stacked else None, transposed=False)
-    return _planned_mlp(model, form, scheme)
+    return _planned_mlp(model, form, scheme, model.stored(mlp))
 
 
 def chunked_weights(model: Model) -> list[str]:
@@ -58,10 +60,13 @@ def _released_form(model: Model, layer: Layer, mlp: MlpSpec) -> StoredMlp:
     return _planned_mlp(model, mlp, None)
 
 
-def _planned_mlp(model: Model, mlp: MlpSpec, scheme: StorageScheme | None) -> StoredMlp:
+def _planned_mlp(
+    model: Model, mlp: MlpSpec, scheme: StorageScheme | None, source: StoredMlp | None = None
+) -> StoredMlp:
     weights = {}
     for projection in mlp.projections:
         shape = mlp.stored_shape(projection)
+        source_weight = source.of(projection, range(1))[0] if source else None
         for name in mlp.weights(projection):
-            weights[name] = planned_weight(name, shape, scheme)
+            weights[name] = planned_weight(name, shape, scheme, source=source_weight)
     return StoredMlp(mlp, model.family, weights)

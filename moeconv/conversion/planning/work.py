@@ -336,17 +336,24 @@ def target_linears(works: Iterable[Work]) -> list[tuple[StoredWeight, ...]]:
 
 
 def planned_weight(
-    name: str, shape: tuple[int, ...], scheme: StorageScheme | None, input_scale: bool = True
+    name: str,
+    shape: tuple[int, ...],
+    scheme: StorageScheme | None,
+    input_scale: bool = True,
+    source: StoredWeight | None = None,
 ) -> StoredWeight:
     """Describe a weight of the output, which is BF16 if it has no storage scheme.
 
-    With `input_scale` false, the weight gets no input scale even if its scheme has one.
+    With `input_scale` false, the weight gets no input scale even if its scheme has one. Scales that come from
+    `source` unchanged keep their dtype.
     """
     if scheme is None:
         return StoredWeight(name, shape, {"values": TensorInfo(name, "BF16", shape)})
     parts = DIALECTS[scheme.dialect].tensors(scheme, name.removesuffix(".weight"), shape)
     if not input_scale:
         parts.pop("input_scale", None)
+    if source and source.format and scheme.format.coding.keeps_scales_of(source.format.coding):
+        parts["block_scales"] = parts["block_scales"]._replace(dtype=source.parts["block_scales"].dtype)
     return StoredWeight(name, shape, parts, scheme)
 
 

@@ -11,7 +11,7 @@ from moeconv.errors import MoeconvError
 from moeconv.kernels.packed_mlp import PackedMlp
 from moeconv.kernels.packing import Packing
 from moeconv.models.dialects.registry import WRITTEN_DIALECTS
-from moeconv.models.dialects.scheme import schemes_of
+from moeconv.models.dialects.scheme import GROUP_INDEX, schemes_of
 from moeconv.models.dialects.stored import StoredWeight
 from moeconv.models.fused_modules import list_fused_modules
 from moeconv.models.model import Model
@@ -110,6 +110,8 @@ def require_sendable(targets: Targets) -> None:
             raise MoeconvError(f"{weight.name} is quantized in a form of its release's own. {_REMEDY}")
         if "zero_points" in weight.parts:
             raise MoeconvError(f"{weight.name} has zero points, which moeconv does not choose. {_REMEDY}")
+        if GROUP_INDEX in weight.parts or (weight.scheme and weight.scheme.has_a_byte_per_nibble):
+            raise MoeconvError(f"{weight.name} is packed in a way that moeconv only reads. {_REMEDY}")
         if weight.scheme and weight.scheme.dialect not in WRITTEN_DIALECTS:
             raise MoeconvError(f"moeconv reads the dialect {weight.scheme.dialect}, but does not write it. {_REMEDY}")
         if "F16" in stored_dtypes([weight], "block_scales") | stored_dtypes([weight], "global_scale"):

@@ -1,10 +1,22 @@
 """The compressed-tensors library's format, which llm-compressor writes."""
 
-import re
-from typing import Any
+from __future__ import annotations
 
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from moeconv.models.dialects import packed_integers
 from moeconv.models.dialects.dialect import Config, Contents, Dialect, tables, unknown_keys
+from moeconv.models.dialects.patterns import matches_pattern
 from moeconv.models.dialects.scheme import StorageScheme
+from moeconv.models.dialects.stored import StoredWeight
+from moeconv.numerics.elements import Integer
+from moeconv.storage.header import TensorInfo
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 # The keys of a group's `weights` that tell one format from another.
 _IDENTITY = ("num_bits", "strategy", "group_size", "block_structure")
@@ -54,9 +66,8 @@ class CompressedTensors(Dialect):
             for part in ("weights", "input_activations"):
                 if isinstance(group.get(part), dict):
                     unknown += unknown_keys(group[part], _ARGUMENT_KEYS, f"config_groups.*.{part}.")
-            weights = group.get("weights")
-            if isinstance(weights, dict) and weights.get("actorder") in (True, "group", "dynamic"):
-                unknown.append("config_groups.*.weights.actorder")  # a block's columns are then not neighbours
+            if _is_reordered(group) and group["weights"].get("type") != "int":
+                unknown.append("config_groups.*.weights.actorder")
         return unknown
 
     def is_rotated(self, config: Config) -> bool:
@@ -82,18 +93,89 @@ class CompressedTensors(Dialect):
         }
 
     def declares(self, config: Config, scheme: StorageScheme) -> bool:
-        return any(_group_declares(group, scheme) for group in tables(config.get("config_groups")))
+        return any(_group_declares(group, scheme) for group in _groups(config))
+
+    def declared(self, config: Config, family: str | None = None) -> list[StorageScheme]:
+        reordered = [group for group in _groups(config) if _is_reordered(group)]
+        return [
+            replace(scheme, reordered=True)
+            if _holds_integers(scheme) and any(_group_declares(group, scheme) for group in reordered)
+            else scheme
+            for scheme in super().declared(config, family)
+        ]
 
     def unread_kinds(self, config: Config, declared: list[StorageScheme]) -> list[str]:
         kinds = []
-        for group in tables(config.get("config_groups")):
-            weights = group.get("weights")
+        for group in _groups(config):
+            weights, inputs = group.get("weights"), group.get("input_activations")
             if isinstance(weights, dict) and not any(_group_declares(group, scheme) for scheme in declared):
-                kinds.append(f"{weights.get('type')}{weights.get('num_bits')} by {weights.get('strategy')}")
+                with_inputs = f" with {_in_words(inputs)} inputs" if isinstance(inputs, dict) else ""
+                kinds.append(_in_words(weights) + with_inputs)
         return kinds
 
     def target_lists(self, config: Config) -> list[Any]:
         return [group.get("targets") for group in tables(config.get("config_groups"))]
+
+    def settings_of(self, config: Config, module: str) -> Config | None:
+        """The first group that targets the module's name counts, and otherwise the last that targets its class."""
+        groups = [group for group in _groups(config) if isinstance(group.get("targets"), list)]
+        by_name = (group for group in groups if any(_names(target, module) for target in group["targets"]))
+        by_class = (group for group in reversed(groups) if "Linear" in group["targets"])
+        group = next(by_name, None) or next(by_class, None)
+        return config | {"config_groups": {"group": group}}
+
+    def tensors(self, scheme: StorageScheme, module: str, shape: tuple[int, ...]) -> dict[str, TensorInfo]:
+        if _holds_integers(scheme):
+            return packed_integers.tensors(scheme, module, shape)
+        return super().tensors(scheme, module, shape)
+
+    def recognize(
+        self, scheme: StorageScheme, codes: TensorInfo, tensors: Mapping[str, TensorInfo]
+    ) -> StoredWeight | None:
+        if _holds_integers(scheme):
+            return packed_integers.recognize(scheme, codes, tensors)
+        return super().recognize(scheme, codes, tensors)
+
+    def load_part(self, weight: StoredWeight, part: str, stored: Tensor) -> Tensor:
+        if weight.scheme and _holds_integers(weight.scheme):
+            return packed_integers.load_part(weight, weight.scheme, part, stored)
+        return stored
+
+    def store_part(self, weight: StoredWeight, part: str, values: Tensor) -> Tensor:
+        if weight.scheme and _holds_integers(weight.scheme):
+            return packed_integers.store_part(weight, weight.scheme, part, values)
+        return values
+
+
+def _holds_integers(scheme: StorageScheme) -> bool:
+    return isinstance(scheme.format.coding.element, Integer)
+
+
+def _groups(config: Config) -> list[Config]:
+    """Each has its `format`, which older configs give only once."""
+    groups = tables(config.get("config_groups"))
+    return [group | {"format": group.get("format") or config.get("format")} for group in groups]
+
+
+def _is_reordered(group: Config) -> bool:
+    """Whether a block's columns are not neighbours."""
+    weights = group.get("weights")
+    if not isinstance(weights, dict) or weights.get("strategy") == "channel":
+        return False
+    return str(weights.get("actorder")).lower() in ("true", "group", "dynamic")
+
+
+def _names(target: Any, module: str) -> bool:
+    if isinstance(target, str) and target.startswith("re:"):
+        return matches_pattern(target.removeprefix("re:"), module)
+    return bool(target == module)
+
+
+def _in_words(arguments: Config) -> str:
+    words = f"{arguments.get('type')}{arguments.get('num_bits')} by {arguments.get('strategy')}"
+    if arguments.get("strategy") == "group":
+        words += f" of {arguments.get('group_size')}"
+    return words if arguments.get("symmetric", True) else f"asymmetric {words}"
 
 
 def _group_declares(group: Config, scheme: StorageScheme) -> bool:
@@ -102,7 +184,7 @@ def _group_declares(group: Config, scheme: StorageScheme) -> bool:
     if not isinstance(weights, dict) or weights.get("type") != wanted["type"]:
         return False
     same_weights = all(weights.get(key) == wanted[key] for key in _IDENTITY if key in wanted)
-    if wanted["type"] == "int" and not _has_same_integers(weights, inputs, scheme):
+    if wanted["type"] == "int" and not (_has_same_integers(weights, inputs, scheme) and _packs_alike(group, scheme)):
         return False
     has_static_inputs = isinstance(inputs, dict) and inputs.get("dynamic") is not True
     return same_weights and has_static_inputs == (scheme.format.activations == "static")
@@ -115,7 +197,14 @@ def _has_same_integers(weights: Config, inputs: Any, scheme: StorageScheme) -> b
     wanted_inputs = _arguments(scheme.config.get("input_activations"))
     if wanted_inputs is None or not isinstance(inputs, dict):
         return wanted_inputs is None and not inputs
-    return all(inputs.get(key) == wanted_inputs[key] for key in ("type", "num_bits"))
+    inputs = {"symmetric": True} | inputs
+    return all(inputs.get(key) == wanted_inputs[key] for key in ("type", "num_bits", "strategy", "symmetric"))
+
+
+def _packs_alike(group: Config, scheme: StorageScheme) -> bool:
+    """A group that names no packing may have any."""
+    packing = "int-quantized" if group["format"] == "naive-quantized" else group["format"]
+    return packing in (None, "mixed-precision", scheme.config["format"])
 
 
 def _is_folded(transforms: Any) -> bool:
@@ -133,8 +222,11 @@ def _is_folded(transforms: Any) -> bool:
 def _weight_arguments(scheme: StorageScheme) -> Config:
     """The group size comes from the format, so that one scheme serves a format in all of its group sizes."""
     arguments: Config = _USUAL_ARGUMENTS | scheme.config["weights"]
+    coding = scheme.format.coding
+    if coding.zero_points:
+        arguments |= {"symmetric": False, "zp_dtype": "torch.int8"}
     if arguments["strategy"] == "group":
-        arguments["group_size"] = scheme.format.coding.block[1]
+        arguments |= {"group_size": coding.block[1]} if coding.block[1] else {"strategy": "channel"}
     return arguments
 
 

@@ -40,6 +40,8 @@ class Dialect(ABC):
     keys: ClassVar[tuple[str, ...]]  # the keys of its config that moeconv reads, or knows not to change the model
     scalar_shape: ClassVar[tuple[int, ...]] = ()
     mixes_formats: ClassVar[bool] = True  # whether one config can declare several formats
+    # Whether `settings_of` also says which modules are left out. Otherwise each engine has a reader of the skip list.
+    has_module_rules: ClassVar[bool] = False
 
     @abstractmethod
     def declare(self, contents: Contents) -> Config:
@@ -81,6 +83,14 @@ class Dialect(ABC):
     def listed_modules(self, config: Config) -> list[str] | None:
         """The modules that are quantized, if the config names each one in full."""
         return None
+
+    def settings_of(self, config: Config, module: str) -> Config | None:
+        """The config as it holds for one module, or None if it leaves that module unquantized."""
+        return config
+
+    def lists_modules(self, config: Config) -> bool:
+        """Whether the config says which modules are quantized, so that no engine asks the shards."""
+        return False
 
     def tensors(self, scheme: StorageScheme, module: str, shape: tuple[int, ...]) -> dict[str, TensorInfo]:
         """By part, the tensors that are written for a weight of this shape."""

@@ -1,7 +1,9 @@
 """Groups a checkpoint's tensors into weights."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cache
 
 from moeconv.errors import Malformed, MoeconvError, listing
 from moeconv.models.dialects.registry import DIALECTS, QuantizationConfig
@@ -20,7 +22,13 @@ _QUANTIZED_ENDINGS = (
     "pre_quant_scale",
     ".qscale_weight",
     "zero_point",
+    ".qweight",
+    ".qzeros",
 )
+_EXPERT_NUMBER = re.compile(r"(?<=\.experts\.)\d+")
+
+# From a module and a scheme to whether the config gives the one the other.
+_Gives = Callable[[str, StorageScheme], bool]
 
 
 @dataclass(frozen=True)
@@ -38,7 +46,7 @@ def group_weights(
     sound in a form that moeconv does not know.
     """
     schemes = quantization.schemes if quantization else []
-    grouping = try_grouping(tensors, schemes)
+    grouping = try_grouping(tensors, schemes, cache(quantization.gives) if quantization else None)
     if reason := unread_form(tensors, quantization, grouping):
         raise MoeconvError(f"{reason}, which moeconv cannot read. Start from the unquantized model.")
     if grouping.leftovers:
@@ -62,10 +70,13 @@ def unread_form(
     with_children = [name for name in tensors if f"{name}.scale" in tensors and name not in read]
     if with_children:
         return f"{listing(with_children)} is quantized in a layout of the model's own"
-    if quantization is None or not grouping.leftovers:
+    if quantization is None:
         return None
-    if kinds := quantization.unread_kinds:
-        return f"Some weights, such as {grouping.leftovers[0]}, are quantized as {listing(kinds):.200}"
+    kinds = quantization.unread_kinds
+    if kinds and (grouping.leftovers or any(map(_may_be_misread, grouping.weights.values()))):
+        return f"Some weights are quantized as {listing(kinds):.200}"
+    if not grouping.leftovers:
+        return None
     if settings := quantization.dialect.unknown_settings(quantization.config):
         return f"{grouping.leftovers[0]} may follow the quantization config's {listing(settings):.200}"
     if not quantization.has_known_family:
@@ -75,7 +86,17 @@ def unread_form(
     return None
 
 
-def try_grouping(tensors: Mapping[str, TensorInfo], schemes: list[StorageScheme]) -> Grouping:
+def _may_be_misread(weight: StoredWeight) -> bool:
+    """Codes that hold their own scales pass for plain values, and integers in words for others of another width."""
+    if weight.scheme:
+        return weight.parts["codes"].dtype == "I32"
+    return len(weight.shape) > 1 and weight.parts["values"].dtype in ("U8", "I8")
+
+
+def try_grouping(
+    tensors: Mapping[str, TensorInfo], schemes: list[StorageScheme], gives: _Gives | None = None
+) -> Grouping:
+    """`gives` tells apart the schemes that store the same tensors."""
     for_tables = table_schemes()
     weights = {}
     used: set[str] = set()
@@ -84,7 +105,7 @@ def try_grouping(tensors: Mapping[str, TensorInfo], schemes: list[StorageScheme]
             continue
         # Trying every table's scheme on each of 100,000 experts would be slow.
         candidates = schemes if ".experts." in tensor.name else [*for_tables, *schemes]
-        if weight := _best_weight(tensor, tensors, candidates):
+        if weight := _best_weight(tensor, tensors, candidates, gives):
             weights[weight.name] = weight
             used.update(part.name for part in weight.parts.values())
 
@@ -101,15 +122,17 @@ def try_grouping(tensors: Mapping[str, TensorInfo], schemes: list[StorageScheme]
 
 
 def _best_weight(
-    codes: TensorInfo, tensors: Mapping[str, TensorInfo], schemes: list[StorageScheme]
+    codes: TensorInfo, tensors: Mapping[str, TensorInfo], schemes: list[StorageScheme], gives: _Gives | None
 ) -> StoredWeight | None:
     candidates = []
     for scheme in schemes:
         if weight := DIALECTS[scheme.dialect].recognize(scheme, codes, tensors):
             candidates.append((scheme, weight))
-    if len(candidates) > 1:
-        return max(candidates, key=lambda candidate: _closeness(*candidate))[1]
-    return candidates[0][1] if candidates else None
+    if len(candidates) <= 1:
+        return candidates[0][1] if candidates else None
+    # The first expert stands for its layer, as it does in the engines.
+    module = _EXPERT_NUMBER.sub("0", candidates[0][1].module)
+    return max(candidates, key=lambda pair: (*_closeness(*pair), gives is not None and gives(module, pair[0])))[1]
 
 
 def _closeness(scheme: StorageScheme, weight: StoredWeight) -> tuple[int, ...]:

@@ -3,9 +3,12 @@
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from moeconv.errors import Malformed, MoeconvError
+from moeconv.errors import Malformed, MoeconvError, listing
+from moeconv.models.dialects.auto_round import AutoRound
+from moeconv.models.dialects.awq import Awq
 from moeconv.models.dialects.compressed_tensors import CompressedTensors
 from moeconv.models.dialects.dialect import Config, Dialect, ReadOnlyDialect
+from moeconv.models.dialects.gptq import Gptq
 from moeconv.models.dialects.mistral import MISTRAL_KEY, as_quantization_config, is_mistral_setting
 from moeconv.models.dialects.modelopt import QUANT_FILE, ModelOpt, config_in_file
 from moeconv.models.dialects.native import EXPERT_DTYPE, Native
@@ -13,11 +16,12 @@ from moeconv.models.dialects.scheme import StorageScheme
 from moeconv.models.families.config import ModelConfig
 from moeconv.models.families.family import STANDARD
 from moeconv.models.families.registry import family_of
-from moeconv.numerics.formats import all_formats
 from moeconv.storage.checkpoint import Checkpoint
 
 DialectName = Literal["native", "modelopt", "compressed-tensors"]
-DIALECTS: dict[str, Dialect] = {dialect.name: dialect for dialect in (Native(), ModelOpt(), CompressedTensors())}
+DIALECTS: dict[str, Dialect] = {
+    dialect.name: dialect for dialect in (Native(), ModelOpt(), CompressedTensors(), Gptq(), Awq(), AutoRound())
+}
 WRITTEN_DIALECTS = [name for name, dialect in DIALECTS.items() if not isinstance(dialect, ReadOnlyDialect)]
 KEY = "quantization_config"
 PACKED_METHOD = "moeconv_packed"
@@ -42,6 +46,11 @@ class QuantizationConfig:
     def unread_kinds(self) -> list[str]:
         """The kinds of quantization that the config names beside its schemes, and that moeconv cannot read."""
         return self.dialect.unread_kinds(self.config, self.schemes)
+
+    def gives(self, module: str, scheme: StorageScheme) -> bool:
+        """Whether the config gives this scheme to this module."""
+        settings = self.dialect.settings_of(self.config, module)
+        return settings is not None and self.dialect.declares(settings, scheme)
 
     @property
     def power_of_two(self) -> bool:
@@ -70,9 +79,11 @@ def read_quantization_config(checkpoint: Checkpoint) -> QuantizationConfig | Non
         return QuantizationConfig(dialect, config, schemes, has_known_family=family is not STANDARD)
 
     details = [str(config[key]) for key in ("quant_algo", "format", "weight_block_size") if key in config]
+    if dialect and (kinds := [kind for kind in dialect.unread_kinds(config, []) if kind not in details]):
+        details.append(f"({listing(kinds)})")
     raise MoeconvError(
-        f"{files.label} is quantized as {' '.join([method, *details]):.100}, which moeconv cannot read. "
-        f"Start from the unquantized model, or from one in: {', '.join(all_formats())}."
+        f"{files.label} is quantized as {' '.join([method, *details]):.200}, which moeconv cannot read. "
+        "Start from the unquantized model, or from a form that docs/formats.md lists."
     )
 
 

@@ -1,6 +1,6 @@
 """One way to store a format, which is a `[[schemes]]` table in the format's file."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
 
@@ -13,6 +13,10 @@ from moeconv.numerics.formats import Format, all_formats
 SCALARS = ("global_scale", "input_scale")
 # A part that only repeats the shape of the unquantized weight.
 ORIGINAL_SHAPE = "original_shape"
+# A part that gives the block of each column.
+GROUP_INDEX = "group_index"
+# A bias of zeros, which AutoGPTQ gives to routed experts that have none.
+SPARE_BIAS = "spare_bias"
 
 
 @dataclass(frozen=True)
@@ -67,13 +71,15 @@ class StorageScheme:
     chunked: tuple[str, ...] = ()
     chunks_key: str | None = None  # the key of the config that gives their number
     chunks: int = 1  # that number, once a checkpoint's config has been read
+    reordered: bool = False  # a checkpoint's config says that its blocks follow the `GROUP_INDEX` part
 
     # By engine. Only `moeconv.engines` reads these tables, as `SchemeRule`s.
     engines: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     @property
     def format(self) -> Format:
-        return all_formats()[self.format_name]
+        fmt = all_formats()[self.format_name]
+        return _reordered(fmt) if self.reordered else fmt
 
     @property
     def label(self) -> str:
@@ -81,6 +87,10 @@ class StorageScheme:
         if self.families or self.tables:
             return f"published {self.format_name}"
         return f"{self.format_name} {self.dialect}"
+
+    @property
+    def has_a_byte_per_nibble(self) -> bool:
+        return self.format.coding.element.bits == 4 and self.config.get("format") == "int-quantized"
 
     def suits(self, family: str) -> bool:
         return not self.families or family in self.families
@@ -116,6 +126,12 @@ def own_stack_schemes(family: str) -> list[StorageScheme]:
 
 def table_schemes() -> list[StorageScheme]:
     return [scheme for scheme in _all_schemes() if scheme.tables]
+
+
+@cache
+def _reordered(fmt: Format) -> Format:
+    """It has a coding of its own, so that no kernel and no output takes its codes as they are."""
+    return replace(fmt, coding=replace(fmt.coding, reordered=True))
 
 
 def _all_schemes() -> list[StorageScheme]:

@@ -1,18 +1,20 @@
 """Compares decoded weights with a source, and names the mistake behind a mismatch."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from moeconv.numerics.elements import Integer
 from moeconv.numerics.tensor import Matrices, QuantizedTensor, dequantize, some_matrices
 from moeconv.verification.checkpoint.findings import Findings
 from moeconv.verification.checkpoint.values import NamedMatrices
 from moeconv.verification.checks import mistakes
 from moeconv.verification.checks.agreement import disagreeing
+from moeconv.verification.checks.integer_signs import is_one_step_from
 from moeconv.verification.checks.outliers import explain_flush, sharing_a_scale
 from moeconv.verification.checks.runs import true_indices
 
@@ -36,10 +38,24 @@ class _StorageMistake:
     undo: Callable[[QuantizedTensor], QuantizedTensor | None]  # It returns None if the format cannot have the mistake.
 
 
+_PACKED_PARTS = (("codes",), ("codes", "zero_points"), ("zero_points",))
 _STORAGE_MISTAKES = (
     _StorageMistake("nibbles-exchanged", mistakes.NIBBLES, mistakes.exchange_nibbles),
     _StorageMistake("global-scale-inverted", mistakes.RECIPROCAL, mistakes.invert_global_scale),
     _StorageMistake("scales-swizzled", mistakes.SWIZZLED, partial(mistakes.swizzle_scales, undo=True)),
+    *(
+        _StorageMistake("offset-twice", mistakes.OFFSET, partial(mistakes.toggle_offsets, parts=parts))
+        for parts in _PACKED_PARTS
+    ),
+    *(
+        _StorageMistake("awq-order", mistakes.AWQ_NIBBLES, partial(mistakes.reorder_rows, order=order, parts=parts))
+        for order in mistakes.AWQ_ORDERS
+        for parts in _PACKED_PARTS
+    ),
+    *(
+        _StorageMistake("awq-order", mistakes.AWQ_NIBBLES, partial(mistakes.reorder_columns, order=order))
+        for order in mistakes.AWQ_ORDERS
+    ),
 )
 
 
@@ -48,14 +64,24 @@ def check_agreement(
     sources: Mapping[str, Tensor],
     findings: Findings,
     siblings: Siblings | None = None,
+    refit: Callable[[], Mapping[str, Tensor]] | None = None,
 ) -> None:
     """Adds a finding for the matrices that are further from their source than rounding explains.
 
     `stacks` and `sources` have the same keys: the projections of some experts, or the names of fused weights. Only the
     first wrong matrix of a stack is diagnosed. With `siblings`, it is also looked for among the layer's other experts.
+    After a mismatch, `refit` may give other sources that compute the same.
     """
+    mismatches = {key: _disagreeing(stack.matrices, sources[key]) for key, stack in stacks.items()}
+    if refit and any(mask.any() for mask in mismatches.values()):
+        sources = refit()
+        mismatches = {key: _disagreeing(stack.matrices, sources[key]) for key, stack in stacks.items()}
     for key, stack in stacks.items():
-        wrong = true_indices(disagreeing(stack.matrices, sources[key]))
+        shifted = _has_shifted_zero_points(stack.matrices, sources[key])
+        findings.add(
+            "zero-points-off-by-one", stack.names_where(shifted), "Its weights are one step from the source's."
+        )
+        wrong = true_indices(mismatches[key] & ~shifted)
         if not wrong:
             continue
         first = wrong[0]
@@ -68,6 +94,26 @@ def check_agreement(
         )
         diagnosis = _flushed_by_outlier(stacks, sources, key, first) or mismatch.diagnose()
         findings.add(diagnosis.code, (stack.names[index] for index in wrong), diagnosis.detail)
+
+
+def _in_order_of_codes(matrices: Matrices, source: Tensor) -> tuple[Matrices, Tensor]:
+    """Both with their columns sorted by group, if the groups are reordered. Errors are judged group by group."""
+    if not isinstance(matrices, QuantizedTensor) or matrices.column_places is None:
+        return matrices, source
+    order = matrices.column_places.argsort()[:, None].expand_as(source)
+    return replace(matrices, column_places=None), source.gather(2, order)
+
+
+def _disagreeing(matrices: Matrices, source: Tensor) -> Tensor:
+    return disagreeing(*_in_order_of_codes(matrices, source))
+
+
+def _has_shifted_zero_points(matrices: Matrices, source: Tensor) -> Tensor:
+    """Symmetric codes can have this too, if they were made for another zero point than the middle."""
+    matrices, source = _in_order_of_codes(matrices, source)
+    if isinstance(matrices, QuantizedTensor) and isinstance(matrices.coding.element, Integer):
+        return is_one_step_from(matrices, source).cpu()
+    return torch.zeros(len(source), dtype=torch.bool)
 
 
 def _flushed_by_outlier(
@@ -175,7 +221,7 @@ class _Mismatch:
 
 
 def _agrees(matrix: Matrices, source: Tensor) -> bool:
-    return matrix.shape == source.shape and not disagreeing(matrix, source)
+    return matrix.shape == source.shape and not _disagreeing(matrix, source)
 
 
 def _alike(values: Tensor, source: Tensor) -> bool:

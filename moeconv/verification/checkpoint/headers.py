@@ -12,6 +12,7 @@ from moeconv.verification.checkpoint.findings import Findings
 from moeconv.verification.checkpoint.joined import check_joined_formats
 from moeconv.verification.checkpoint.kv_cache import check_kv_cache
 from moeconv.verification.checkpoint.mixed_configs import check_mixed_config
+from moeconv.verification.checkpoint.module_rules import check_module_rules
 from moeconv.verification.checkpoint.never_quantized import check_never_quantized
 from moeconv.verification.checkpoint.schemes import check_schemes
 from moeconv.verification.checkpoint.side_files import check_side_files
@@ -37,6 +38,7 @@ def check_headers(
         check_mixed_config(model, findings)
         check_never_quantized(model, [ENGINES[name] for name in accepting], findings)
         check_skip_lists(model, [ENGINES[name] for name in accepting], findings)
+        check_module_rules(model, [ENGINES[name] for name in accepting], findings)
         judged = list(dict.fromkeys([*targets, *DEFAULT_TARGETS]))
         check_kv_cache(model, [name for name in judged if name in accepting], findings)
         for name in judged:

@@ -18,9 +18,11 @@ def check_mixed_config(model: Model, findings: Findings) -> None:
     if quantization is None:
         return
     if quantization.dialect.listed_modules(quantization.config) is not None:
-        declarations: _ByName | _ByTarget = _ByName(model, quantization)
+        declarations: _ByName | _ByTarget | _ByRule = _ByName(model, quantization)
     elif len(quantization.dialect.target_lists(quantization.config)) > 1:
         declarations = _ByTarget(quantization)
+    elif quantization.dialect.has_module_rules and len(quantization.schemes) > 1:
+        declarations = _ByRule(quantization)
     else:
         return
     for weight in _quantized_weights(model):
@@ -77,6 +79,18 @@ class _ByTarget:
             for targets, _ in self._groups
             for name in (module, *names)
         )
+
+
+class _ByRule:
+    """A config with rules for single modules. The engines look a layer's experts up as one, too."""
+
+    def __init__(self, quantization: QuantizationConfig) -> None:
+        self._quantization = quantization
+
+    def schemes_of(self, module: str) -> list[StorageScheme]:
+        names = [module, f"{module.partition('.experts.')[0]}.experts"] if ".experts." in module else [module]
+        schemes = self._quantization.schemes
+        return [scheme for name in names for scheme in schemes if self._quantization.gives(name, scheme)]
 
 
 class _ByName:

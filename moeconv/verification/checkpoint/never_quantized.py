@@ -71,6 +71,8 @@ def _looks_up_quantized(quantization: QuantizationConfig, embeddings: StoredWeig
 
 def _can_quantize_head(engine: Engine, quantization: QuantizationConfig, head: StoredWeight) -> bool:
     """The head is no `Linear` in the engines, so a config of groups has to target it by its name."""
+    if quantization.dialect.has_module_rules:
+        return quantization.dialect.settings_of(quantization.config, head.module) is not None
     target_lists = [NameList.of(targets) for targets in quantization.dialect.target_lists(quantization.config)]
     if target_lists:
         names = (head.module, "lm_head", "ParallelLMHead")

@@ -9,6 +9,7 @@ from moeconv.models.dialects.stored import StoredWeight
 from moeconv.models.globs import matches
 from moeconv.models.model import Model
 from moeconv.verification.checkpoint.findings import Findings
+from moeconv.verification.checkpoint.module_rules import ModuleRulesView
 
 # The linears that the engines build with the quantization config. Routers and small gates mostly are not among them.
 _PROJECTION = re.compile(r"layers\.\d+\..*(proj\w*|\.w[123]|\.wk|\.wq_b)$")
@@ -73,6 +74,10 @@ class _Prediction:
         self._rule = engine.family_rule(model.family)
         self._skips_by_suffix = any(matches(item.label, self._rule.skips_by_suffix) for item in quantization.schemes)
         self.view = engine.skip_list_view(quantization)
+        if quantization.dialect.has_module_rules:
+            modules = [weight.module for weight in _linears(model) if weight.scheme is None]
+            modules += [mlp.first_module("up") for _, mlp in model.routed if model.stored(mlp).scheme is None]
+            self.view = ModuleRulesView(engine, quantization, set(map(self._own_name, modules)))
 
     def mismatches(self, linears: list[StoredWeight]) -> dict[str, str]:
         """The finding's code for each module that the engine would build otherwise than it is stored."""

@@ -10,10 +10,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from moeconv.errors import Malformed
 from moeconv.models.dialects.stored import StoredWeight
 from moeconv.models.experts import ExpertWeights
 from moeconv.models.families.structure import Layer, MlpSpec
 from moeconv.models.kv_cache import stored_cache
+from moeconv.models.matrices import load_weight
 from moeconv.models.model import Model
 from moeconv.models.rescaling import Rescaling, can_rescale, rescaled
 from moeconv.models.stored_mlp import StoredMlp
@@ -22,6 +24,7 @@ from moeconv.storage.header import FLOAT_DTYPES, TensorInfo, rows_of, span_of
 from moeconv.storage.spans import read_chunks
 from moeconv.storage.tensors import read_stack
 from moeconv.verification.checkpoint.findings import Findings
+from moeconv.verification.checkpoint.folding import Counterparts, Folding, find_folding
 from moeconv.verification.checkpoint.roles import heads, token_embeddings
 
 _VALUES_PER_READ = 2**22
@@ -60,6 +63,7 @@ class SourceComparison:
 
     def __init__(self, model: Model, source: Model, findings: Findings) -> None:
         self.source = source
+        self.folding = Folding()
         self._model = model
         self._findings = findings
         self._rescaling = Rescaling(model.checkpoint.files)
@@ -77,11 +81,18 @@ class SourceComparison:
         # The headers can only suspect this. `check_unchanged` finds it again if the source's bias is wider.
         self._findings.discard("routing-bias-narrowed")
 
+    def follow_folding(self) -> None:
+        """Finds the factors that AWQ or SmoothQuant have moved between tensors, to allow for them."""
+        counterparts = Counterparts(self.source, self._counterpart, self._counterpart_mlp)
+        try:
+            self.folding = find_folding(self._model, counterparts, self._findings)
+        except Malformed as error:
+            self._findings.add_error(error)
+
     def source_mlp(self, layer: Layer, mlp: MlpSpec) -> SourceMlp | None:
         """The source's experts in the same place, or None, with a finding, if it has none of that shape."""
-        source_mlp = self._source_mlps.get(_mlp_key(layer, mlp))
-        if source_mlp and source_mlp.count == mlp.count and source_mlp.shape("up") == mlp.shape("up"):
-            return SourceMlp(self.source.stored(source_mlp), self.source.folder, partial(self._rescaling_steps, mlp))
+        if stored := self._counterpart_mlp(layer, mlp):
+            return SourceMlp(stored, self.source.folder, partial(self._rescaling_steps, mlp))
         self._findings.add("weights-differ", mlp.module, "The source has no such module, or one of another shape.")
         return None
 
@@ -89,20 +100,41 @@ class SourceComparison:
         """The source's weight of the same name and shape. If there is none, that is a finding, unless it is usual."""
         if weight.name in self._cache_tensors:  # each dialect has its own names, so `compare_kv_scales` pairs these
             return None
-        source_weight = self._source_weights.get(without_prefix(weight.name))
-        if source_weight is None:
-            source_weight = self._untied_heads.get(weight.name)
-        if source_weight and source_weight.shape == weight.shape:
+        if source_weight := self._counterpart(weight):
             return source_weight
-        self._findings.add("tensor-changed", weight.name, "The source has no such tensor, or one of another shape.")
+        if without_prefix(weight.name) in self._source_weights or not self._is_spare_bias(weight):
+            self._findings.add("tensor-changed", weight.name, "The source has no such tensor, or one of another shape.")
         return None
 
     def check_unchanged(self, tensor: TensorInfo, source_tensor: TensorInfo) -> None:
         """Compares a tensor that is quantized neither in the checkpoint nor in the source."""
+        if tensor.name in self.folding.settled:
+            return
         if tensor.dtype == source_tensor.dtype:
             self._check_same_bytes(tensor, source_tensor)
         else:
             self._check_cast(tensor, source_tensor)
+
+    def _counterpart(self, weight: StoredWeight) -> StoredWeight | None:
+        source_weight = self._source_weights.get(without_prefix(weight.name)) or self._untied_heads.get(weight.name)
+        return source_weight if source_weight and source_weight.shape == weight.shape else None
+
+    def _counterpart_mlp(self, layer: Layer, mlp: MlpSpec) -> StoredMlp | None:
+        source_mlp = self._source_mlps.get(_mlp_key(layer, mlp))
+        if source_mlp and source_mlp.count == mlp.count and source_mlp.shape("up") == mlp.shape("up"):
+            return self.source.stored(source_mlp)
+        return None
+
+    def _is_spare_bias(self, weight: StoredWeight) -> bool:
+        """AutoGPTQ gives each linear that has no bias one of zeros."""
+        if not weight.name.endswith(".bias") or weight.scheme or weight.parts["values"].dtype not in FLOAT_DTYPES:
+            return False
+        linear = self._model.weights.get(f"{weight.name.removesuffix('bias')}weight")
+        return (
+            linear is not None
+            and weight.shape == linear.shape[:1]
+            and not load_weight(self._model.folder, weight).any()
+        )
 
     @property
     def _source_ties_its_head(self) -> bool:

@@ -9,7 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from moeconv.errors import GateError
+from moeconv.errors import GateError, Malformed
 from moeconv.models.budget import Budget
 from moeconv.models.dialects.stored import StoredWeight
 from moeconv.models.experts import ExpertWeights
@@ -23,6 +23,7 @@ from moeconv.storage.spans import is_finite, read_chunks
 from moeconv.verification.checkpoint.dead_tensors import is_zero, report_zeros
 from moeconv.verification.checkpoint.diagnosis import check_agreement
 from moeconv.verification.checkpoint.findings import Findings
+from moeconv.verification.checkpoint.folding import with_inner_factors
 from moeconv.verification.checkpoint.input_scales import (
     check_down_input_scales,
     check_input_scales,
@@ -42,6 +43,8 @@ _ENDS_THE_KERNEL_CHECK = (
     "global-scales-differ",
     "global-scale-inverted",
     "kernel-mismatch",
+    "zero-points-off-by-one",
+    "group-index-invalid",
 )
 
 
@@ -127,7 +130,14 @@ class Sweep:
         return MlpSizes(mlp, rms)
 
     def _check_experts(self, mlp: MlpSpec, source_mlp: SourceMlp | None, expert_range: range) -> None:
-        experts = self._model.stored(mlp).load(self._model.folder, expert_range, self._device)
+        try:
+            experts = self._model.stored(mlp).load(self._model.folder, expert_range, self._device)
+        except Malformed as error:
+            self._findings.add_error(error)
+            for projection in mlp.projections:
+                unknown_rms = torch.full((len(expert_range),), torch.nan, dtype=torch.float64)
+                self._group_rms[mlp.module, projection][expert_range.start] = unknown_rms
+            return
         stacks = {
             projection: NamedMatrices(matrices, mlp.modules(projection, expert_range))
             for projection, matrices in experts.projections.items()
@@ -136,13 +146,15 @@ class Sweep:
 
         with self._computing:
             for projection, stack in stacks.items():
-                rms = check_values(stack, self._promises_powers_of_two, self._findings)
+                rms = check_values(stack, self._promises_powers_of_two, self._findings, source_mlp is not None)
                 self._group_rms[mlp.module, projection][expert_range.start] = rms
             gate_and_up = [stack for projection, stack in stacks.items() if projection != "down"]
             check_shared_scale(gate_and_up, self._findings)
-            if source_mlp and source_experts:
-                expected = source_mlp.expected_values(source_experts, expert_range)
-                check_agreement(stacks, expected.projections, self._findings, source_mlp.matrices)
+            if self._comparison and source_mlp and source_experts:
+                recorded = source_mlp.expected_values(source_experts, expert_range)
+                expected = self._comparison.folding.expected_experts(mlp, recorded)
+                refit = partial(with_inner_factors, experts, expected, stacks["up"].names, self._findings)
+                check_agreement(stacks, expected.projections, self._findings, source_mlp.matrices, refit)
             if mlp.role == "routed" and not self._findings.has(*_ENDS_THE_KERNEL_CHECK):
                 self._check_on_kernel(experts, mlp, expert_range)
 
@@ -170,14 +182,21 @@ class Sweep:
                 self._check_table(weight, source_weight)
                 continue
 
-            matrices = self._load(self._model, weight)
+            try:
+                matrices = self._load(self._model, weight)
+            except Malformed as error:
+                self._findings.add_error(error)
+                continue
             stacks[weight.name] = NamedMatrices(matrices, [weight.module] * matrices.shape[0])
             with self._computing:
-                rms = check_values(stacks[weight.name], self._promises_powers_of_two, self._findings)
+                rms = check_values(
+                    stacks[weight.name], self._promises_powers_of_two, self._findings, bool(source_weight)
+                )
                 if (rms == 0).all():
                     self._zero_weights.append(weight.name)
                 if self._comparison and source_weight:
-                    sources[weight.name] = dequantize(self._load(self._comparison.source, source_weight))
+                    source = dequantize(self._load(self._comparison.source, source_weight))
+                    sources[weight.name] = self._comparison.folding.expected(weight.name, source)
 
         if sources:
             with self._computing:

@@ -16,7 +16,7 @@ from moeconv.verification.checkpoint.source import SourceComparison
 from moeconv.verification.checkpoint.sweep import Sweep
 from moeconv.verification.checks.kernel_check import KernelCheck
 
-_UNLIKE_THE_SOURCE = ("weights-differ", "halves-exchanged", "nibbles-exchanged")
+_UNLIKE_THE_SOURCE = ("weights-differ", "halves-exchanged", "nibbles-exchanged", "offset-twice", "awq-order")
 
 
 def run_value_checks(
@@ -39,6 +39,7 @@ def run_value_checks(
             comparison = SourceComparison(model, source, findings)
             comparison.check_names()
             compare_kv_scales(model, source, findings)
+            comparison.follow_folding()
 
     kernel_check = KernelCheck("auto", device, KernelChoice(), Progress())
     Sweep(model, findings, device, kernel_check, Budget.of(model, device.type), comparison).run(progress)

@@ -2,15 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 
 import torch
 from torch import Tensor
 
 from moeconv.engines.registry import SERVING_ENGINES, engines_where
+from moeconv.models.dialects import words
+from moeconv.numerics.elements import INT4, Integer
 from moeconv.numerics.scales import E4M3_MIN_NORMAL, E4M3Scale, E8M0Scale
 from moeconv.numerics.tensor import Matrices, QuantizedTensor, piece_size
 from moeconv.verification.checkpoint.findings import Findings
-from moeconv.verification.checks.mistakes import swizzle_scales
+from moeconv.verification.checks import integer_signs
+from moeconv.verification.checks.mistakes import AWQ_ORDERS, swizzle_scales
 from moeconv.verification.checks.runs import block_sums, has_tiles, true_indices
 
 # Trained weights have a root mean square (RMS) near 0.02.
@@ -33,14 +37,18 @@ class NamedMatrices:
         return [self.names[index] for index in true_indices(mask.reshape(len(mask), -1).any(1))]
 
 
-def check_values(stack: NamedMatrices, power_of_two: bool, findings: Findings) -> Tensor:
+def check_values(stack: NamedMatrices, power_of_two: bool, findings: Findings, has_source: bool = False) -> Tensor:
     """Adds findings for values that no valid checkpoint holds, and measures the matrices on the way.
 
     `power_of_two` says whether the config promises that float block scales are powers of two. The result is each
-    matrix's RMS, as float64 on the CPU. It is NaN where the matrix holds a NaN.
+    matrix's RMS, as float64 on the CPU. It is NaN where the matrix holds a NaN. Mistakes that only the usual
+    distribution of weights reveals are left to the source, if the caller has one.
     """
     if isinstance(stack.matrices, QuantizedTensor):
-        return _QuantizedValues(stack, stack.matrices, findings).check(power_of_two).cpu()
+        checks = _QuantizedValues(stack, stack.matrices, findings)
+        if isinstance(stack.matrices.coding.element, Integer):
+            checks.check_packing(has_source)
+        return checks.check(power_of_two).cpu()
     rms = _unquantized_rms(stack.matrices)
     findings.add("not-finite", stack.names_where(~rms.isfinite()), "It holds a NaN or an infinity.")
     return rms.cpu()
@@ -103,6 +111,23 @@ class _QuantizedValues:
             return rms
         return self._check_inversion(rms, quantized.global_scale)
 
+    def check_packing(self, has_source: bool) -> None:
+        """Looks for the mistakes that are made in packing integers into words."""
+        sample = integer_signs.sample_of(self._quantized)
+        detail = "Its codes fit their scales or zero points only once each eight rows are reordered."
+        self._report("awq-order", integer_signs.has_zero_points_of_other_rows(sample), detail)
+        if self._quantized.coding.element is INT4 and sample.shape[1] % 8 == 0:
+            rows = slice(sample.shape[1])
+            for order in AWQ_ORDERS:
+                scales = self._scales[:, rows].abs()
+                moved = _fits_better(self._code_energy[:, rows], scales, words.reorder(scales, order, axis=1))
+                self._report("awq-order", moved, detail)
+        if not has_source:
+            detail = "Its codes crowd at both ends of their range, and not around zero."
+            self._report("offset-twice", integer_signs.has_offset_twice(sample), detail)
+            detail = "The mean of its weights is exactly one step from zero."
+            self._report("zero-points-off-by-one", integer_signs.is_one_step_off_centre(sample), detail)
+
     def _report(self, code: str, mask: Tensor, detail: str, engines: Sequence[str] | None = None) -> None:
         self._findings.add(code, self._stack.names_where(mask), detail, engines)
 
@@ -113,7 +138,9 @@ class _QuantizedValues:
         negative = scales < 0
         if self._quantized.global_scale is not None:
             negative |= (self._quantized.global_scale < 0)[:, None, None]
-        self._report("scale-invalid", negative, "One of its scales is negative.")
+        # AutoRound turns a group over with a negative scale, so that its largest weight gets the longer end, -8.
+        if not isinstance(self._quantized.coding.element, Integer):
+            self._report("scale-invalid", negative, "One of its scales is negative.")
         self._report("scale-invalid", (scales == 0) & self._has_codes, "A scale is zero over codes that are not.")
 
     def _check_subnormal_scales(self, block_scales: Tensor) -> None:
@@ -151,10 +178,7 @@ class _QuantizedValues:
         unswizzled = swizzle_scales(self._quantized, undo=True)
         if unswizzled is None:
             return
-        stored_fit = _scale_fit(self._code_energy, self._scales)
-        unswizzled_fit = _scale_fit(self._code_energy, unswizzled.multipliers())
-        chance_fit = self._code_energy[0].numel() ** -0.5  # The standard deviation of a correlation with noise.
-        swizzled = (unswizzled_fit > 0.2 + 4 * chance_fit) & (stored_fit < unswizzled_fit / 2)
+        swizzled = _fits_better(self._code_energy, self._scales, unswizzled.multipliers())
         self._report("scales-swizzled", swizzled, "Its scales fit their blocks only once they are unswizzled.")
 
     def _check_inversion(self, rms: Tensor, global_scale: Tensor) -> Tensor:
@@ -170,9 +194,18 @@ def _code_energy(quantized: QuantizedTensor) -> Tensor:
     _, rows, columns = quantized.shape
     height, width = quantized.coding.block_of(rows, columns)
     sums = []
-    for codes in quantized.codes.split(piece_size(quantized)):
-        sums.append(block_sums(quantized.coding.element.decode(codes).square_(), height, width))
+    matrices_at_once = piece_size(quantized)
+    for start in range(0, len(quantized.codes), matrices_at_once):
+        piece = quantized.map(itemgetter(slice(start, start + matrices_at_once)))
+        sums.append(block_sums(piece.unscaled().square_(), height, width))
     return torch.cat(sums)
+
+
+def _fits_better(code_energy: Tensor, stored_scales: Tensor, moved_scales: Tensor) -> Tensor:
+    """For each matrix, whether its scales belong to their blocks only once they are moved."""
+    stored_fit, moved_fit = _scale_fit(code_energy, stored_scales), _scale_fit(code_energy, moved_scales)
+    chance_fit = code_energy[0].numel() ** -0.5  # The standard deviation of a correlation with noise.
+    return (moved_fit > 0.2 + 4 * chance_fit) & (stored_fit < moved_fit / 2)
 
 
 def _scale_fit(code_energy: Tensor, scales: Tensor) -> Tensor:

@@ -10,14 +10,19 @@ from moeconv.kernels.layout import Layout
 from moeconv.kernels.packing import Packing
 from moeconv.kernels.steps import SWIZZLE, Step, apply_steps, undo_steps
 from moeconv.models.activation import ActivationKind
+from moeconv.models.dialects import words
 from moeconv.models.experts import ExpertWeights
+from moeconv.numerics.elements import INT4, Integer
 from moeconv.numerics.tensor import Matrices, QuantizedTensor
 
 HALVES = "gate and up are exchanged"
-NIBBLES = "the FP4 nibbles of each byte are exchanged"
+NIBBLES = "the nibbles of each byte are exchanged"
 RECIPROCAL = "the global scale is the reciprocal of what it should be"
 SWIZZLED = "the block scales are swizzled where they should not be"
 UNSWIZZLED = "the block scales lack their swizzle"
+OFFSET = "the codes' offset was applied twice or not at all, as when two's complement is taken for offset codes"
+AWQ_NIBBLES = "each eight nibbles are in AWQ's order where they should not be, or the reverse"
+AWQ_ORDERS = (words.AWQ_ORDER, words.AWQ_PLACES)
 _KERNEL_ACTIVATIONS: tuple[ActivationKind, ...] = ("swiglu", "clamped-swiglu", "geglu", "relu2")
 
 
@@ -33,6 +38,36 @@ def exchange_nibbles(stack: QuantizedTensor) -> QuantizedTensor | None:
     if stack.coding.element.bits != 4:
         return None
     return replace(stack, codes=(stack.codes << 4) | (stack.codes >> 4))
+
+
+def toggle_offset(stack: QuantizedTensor) -> QuantizedTensor:
+    """Add half the range to integer codes, which wrap around. That is the same as taking it away."""
+    return replace(stack, codes=words.toggle_offset(stack.codes, stack.coding.element.bits).view(stack.codes.dtype))
+
+
+def toggle_offsets(stack: QuantizedTensor, parts: Collection[str]) -> QuantizedTensor | None:
+    """Do so in the codes, the zero points or both."""
+    if not isinstance(stack.coding.element, Integer) or not stack.parts().keys() >= set(parts):
+        return None
+    if stack.zero_points is not None and "zero_points" in parts:
+        half = 2 ** (stack.coding.element.bits - 1)
+        stack = replace(stack, zero_points=stack.zero_points % (2 * half) - half)
+    return toggle_offset(stack) if "codes" in parts else stack
+
+
+def reorder_rows(stack: QuantizedTensor, order: tuple[int, ...], parts: Collection[str]) -> QuantizedTensor | None:
+    """Permute each eight rows of these parts. AWQ packs that many rows into a word."""
+    present = stack.parts()
+    if stack.coding.element is not INT4 or stack.shape[1] % len(order) or not present.keys() >= set(parts):
+        return None
+    return stack.with_parts({part: words.reorder(present[part], order, axis=1) for part in parts})
+
+
+def reorder_columns(stack: QuantizedTensor, order: tuple[int, ...]) -> QuantizedTensor | None:
+    """Permute each eight columns of the codes. GPTQ and compressed-tensors pack that many columns into a word."""
+    if stack.coding.element is not INT4 or stack.shape[2] % len(order):
+        return None
+    return replace(stack, codes=words.pack(words.reorder(words.unpack(stack.codes, 4), order), 4))
 
 
 def invert_global_scale(stack: QuantizedTensor) -> QuantizedTensor | None:

@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from moeconv.models.dialects.dialect import Contents
-from moeconv.models.dialects.registry import DIALECTS
+from moeconv.models.dialects.registry import DIALECTS, WRITTEN_DIALECTS
 from moeconv.models.dialects.scheme import schemes_of
+from moeconv.numerics.elements import Integer
 from moeconv.numerics.formats import all_formats
 from tests.support.checkpoints import decode, qwen_config, qwen_tensors, save
 
@@ -36,6 +37,10 @@ def _cases():
         for index, scheme in enumerate(schemes_of(fmt)):
             # A Qwen3-MoE in one format can be in none of these.
             if scheme.families or scheme.tables or (scheme.read_only and scheme.dialect == "modelopt"):
+                continue
+            if isinstance(fmt.coding.element, Integer) and (fmt.source_only or scheme.read_only):
+                continue  # tests/models/dialects/test_integers.py has those
+            if scheme.dialect not in WRITTEN_DIALECTS:
                 continue
             for dtype in dtypes:
                 yield pytest.param(scheme, dtype, id=f"{fmt.name}-{index}-{scheme.dialect}-{dtype}")
