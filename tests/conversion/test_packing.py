@@ -8,6 +8,7 @@ import moeconv
 from moeconv import MoeconvError
 from moeconv.models.model import open_model
 from moeconv.models.reference.moe import routed_output
+from tests.support import integers
 from tests.support.checkpoints import EXPERT, assert_same_tensors, edited, load, read_json
 from tests.support.moe_block import load_block
 from tests.support.weights import gaussian, relative_error
@@ -142,6 +143,16 @@ def test_int4_scales_that_packing_would_round_are_refused(converted, tmp_path):
     moeconv.dequantize(source, tmp_path / "bf16", device="cpu")
     moeconv.quantize(tmp_path / "bf16", tmp_path / "out", format="int4", packed=True, **on_blackwell)
     assert load(tmp_path / "out")[f"{MODULE}.fc1_scale"].dtype == torch.bfloat16
+
+
+def test_integers_with_parts_that_no_kernel_takes_are_refused(qwen, tmp_path):
+    on_hopper = {"kernel": "cutlass", "arch": "sm90", "device": "cpu"}
+    gptq, _ = integers.write(qwen, tmp_path / "gptq", integers.gptq_config(), integers.gptq)
+    with pytest.raises(MoeconvError, match=r"No kernel takes \S+, so `unpack` could not restore it"):
+        moeconv.pack(gptq, tmp_path / "out", **on_hopper)
+    awq, _ = integers.write(qwen, tmp_path / "awq", integers.awq_config(), integers.awq, symmetric=False)
+    with pytest.raises(MoeconvError, match=r"No cutlass kernel takes these \S+ experts"):
+        moeconv.pack(awq, tmp_path / "out", **on_hopper)
 
 
 def test_what_cannot_be_packed(converted, tmp_path):

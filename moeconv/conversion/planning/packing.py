@@ -45,10 +45,10 @@ def packed_plan(plan: Plan, choice: KernelChoice, max_shard_size: int | str | No
     for layer, mlp in model.routed:
         source = model.stored(mlp)
         is_converted = mlp.module in converted
-        if not is_converted:
-            _require_packable(source)
         canonical = converted.get(mlp.module, source)
         kernel = choice.fitting(canonical.format, canonical.activation, canonical.has_biases)[0]
+        if not is_converted:
+            _require_packable(source)
         _require_exact_scales(canonical, kernel)
         packed = PackedMlp(canonical, kernel, writes_kept_scalars=is_converted)
         packed_mlps.append(packed)

@@ -11,6 +11,7 @@ from moeconv.kernels.choice import KernelChoice
 from moeconv.kernels.table import KERNELS
 from moeconv.verification.checks.kernel import check_kernel
 from moeconv.verification.checks.kernel_check import KernelCheck
+from tests.support import integers
 from tests.support.checkpoints import EXPERT, edited
 from tests.support.experts import (
     CLAMPED,
@@ -112,6 +113,19 @@ def test_a_format_without_a_kernel_is_reported_as_unchecked(qwen, tmp_path, fmt)
     report = moeconv.quantize(qwen, tmp_path / "out", **on_hopper)
     assert not report.checks[1].ran and reason in report.checks[1].detail
     assert all(layer.kernel_error is None for layer in report.layers)
+
+
+@pytest.mark.parametrize("symmetric", [True, False])
+def test_verify_runs_a_kernel_on_gptq_only_without_zero_points(qwen, tmp_path, symmetric):
+    config = integers.gptq_config(symmetric=symmetric)
+    folder, _ = integers.write(
+        qwen, tmp_path / "in", config, integers.gptq, symmetric=symmetric, signed_scales=symmetric
+    )
+    result = moeconv.verify(folder, device="cpu")
+    (check,) = (check for check in result.checks if check.name == "kernel")
+    assert "kernel-mismatch" not in {finding.code for finding in result.findings}
+    assert check.ran == symmetric
+    assert check.detail.startswith("C8" if symmetric else "No kernel takes")
 
 
 @pytest.mark.parametrize("activation", [PLAIN_CLAMP, LATE_CLAMP, SITU])
