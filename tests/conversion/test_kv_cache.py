@@ -174,3 +174,20 @@ def test_a_faulty_scale_is_not_carried(converted, tmp_path):
     source = with_cache(converted("nvfp4"), tmp_path / "in", scales, kv_cache_scheme=MODELOPT_FP8)
     with pytest.raises(MoeconvError, match=r"kv-scale-invalid.*--kv-cache bf16"):
         moeconv.convert(source, tmp_path / "out", dialect="compressed-tensors")
+
+
+def test_a_declaration_that_an_engine_refuses_for_the_family(zoo, tmp_path):
+    with pytest.raises(MoeconvError, match="vLLM refuses this model if the compressed-tensors dialect declares"):
+        moeconv.quantize(zoo("qwen4_exp"), tmp_path, format="fp8-channel", kv_cache="fp8", dry_run=True)
+
+
+def test_a_config_that_is_kept_gains_and_loses_the_declaration(published, tmp_path):
+    source, _ = published("deepseek-v4")
+    moeconv.convert(source, tmp_path / "with", dialect="native", kv_cache="fp8")
+    kept = moeconv.convert(tmp_path / "with", tmp_path / "kept", dialect="native", dry_run=True)
+    assert kept.kv_cache == "fp8" and flagged(kept) == {"vllm": "-cache-dtype fp8"}
+    moeconv.convert(tmp_path / "with", tmp_path / "without", dialect="native", kv_cache="bf16")
+    assert quantization_config(tmp_path / "with") == quantization_config(tmp_path / "without") | {
+        "kv_cache_quant_algo": "FP8"
+    }
+    assert moeconv.inspect(tmp_path / "without").kv_cache is None
