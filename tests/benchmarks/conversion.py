@@ -1,8 +1,9 @@
 """A whole conversion, validation on, beside the floor and llm-compressor.
 
-python -m tests.benchmarks.conversion SCRATCH_FOLDER [--no-peer] [FORMAT[:ROUNDING] ...]
+python -m tests.benchmarks.conversion SCRATCH_FOLDER [--no-peer | --quick] [FORMAT[:ROUNDING] ...]
 
-With a GPU the model has Qwen3-30B-A3B's expert shapes, 9.7 GB; without, Granite's, 2.7 GB.
+With a GPU the model has Qwen3-30B-A3B's expert shapes, 9.7 GB; without, Granite's, 2.7 GB. `--quick` gives only the
+steady rate, with the weight check and no kernel, so that it can compare formats that no kernel here runs.
 """
 
 import shutil
@@ -10,6 +11,7 @@ import statistics
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -21,6 +23,7 @@ from tests.support.large import make_large
 
 GPU = torch.cuda.is_available()
 CASES = ["mxfp8", "fp8-block", "nvfp4:absmax", "nvfp4"]
+QUICK_CASES = ["nvfp4", "int4", "int4a8", "int8", "fp8-channel"]
 PEER_SCHEMES = {"mxfp8": "MXFP8", "nvfp4:absmax": "NVFP4A16"}
 if GPU:
     SHAPE = (8, 128, 2048, 768)
@@ -49,18 +52,33 @@ def cleared(folder):
     return folder
 
 
-def measure_case(case, source, output, source_gb, with_peer):
-    """Return the line to print for one `FORMAT[:ROUNDING]`."""
+def options_of(case, validate):
     fmt, _, rounding = case.partition(":")
-    options = {"format": fmt, "validate": "kernel" if GPU else "auto"}
+    options = {"format": fmt, "validate": validate}
     if rounding:
         options["rounding"] = rounding
+    return options
 
+
+def convert(source, output, options):
+    """Return the report, and the seconds from the first byte read."""
+    stopwatch = Stopwatch()
+    report = moeconv.quantize(source, cleared(output), **options, progress=stopwatch)
+    return report, time.perf_counter() - stopwatch.started
+
+
+def measure_quickly(case, source, output, source_gb):
+    first, *steady = (convert(source, output, options_of(case, "weights"))[1] for _ in range(RUNS))
+    return f"{case:13} steady {source_gb / statistics.median(steady):5.2f} GB/s; first run {first:.1f} s"
+
+
+def measure_case(case, source, output, source_gb, with_peer):
+    """Return the line to print for one `FORMAT[:ROUNDING]`."""
+    options = options_of(case, "kernel" if GPU else "auto")
     seconds, floor_seconds = [], []
     for _ in range(RUNS):
-        stopwatch = Stopwatch()
-        report = moeconv.quantize(source, cleared(output), **options, progress=stopwatch)
-        seconds.append(time.perf_counter() - stopwatch.started)
+        report, taken = convert(source, output, options)
+        seconds.append(taken)
         cleared(output)
         started = time.perf_counter()
         floor(source, output, report.output_bytes)
@@ -85,15 +103,18 @@ def measure_case(case, source, output, source_gb, with_peer):
     return line
 
 
-def main(scratch, cases, with_peer):
+def main(scratch, cases, measure_one):
     source = make_large(scratch / "source", *SHAPE)
     source_gb = sum(path.stat().st_size for path in source.glob("*.safetensors")) / 1e9
     print(f"{torch.cuda.get_device_name() if GPU else 'CPU'}, {source_gb:.1f} GB")
     for case in cases:
-        print(measure_case(case, source, scratch / "out", source_gb, with_peer), flush=True)
+        print(measure_one(case, source, scratch / "out", source_gb), flush=True)
 
 
 if __name__ == "__main__":
-    folder, *named_cases = (word for word in sys.argv[1:] if word != "--no-peer")
+    folder, *named_cases = (word for word in sys.argv[1:] if word not in ("--no-peer", "--quick"))
     with tempfile.TemporaryDirectory(dir=folder) as temporary:
-        main(Path(temporary), named_cases or CASES, with_peer="--no-peer" not in sys.argv)
+        if "--quick" in sys.argv:
+            main(Path(temporary), named_cases or QUICK_CASES, measure_quickly)
+        else:
+            main(Path(temporary), named_cases or CASES, partial(measure_case, with_peer="--no-peer" not in sys.argv))

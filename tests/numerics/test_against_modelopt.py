@@ -25,7 +25,7 @@ def test_nvfp4_absmax_is_bit_exact(dtype, index):
     assert torch.equal(raw(result.codes), raw(codes._quantized_data))
 
 
-@pytest.mark.parametrize("name", ["fp8", "fp8-block", "mxfp8"])
+@pytest.mark.parametrize("name", ["fp8", "fp8-block", "fp8-channel", "mxfp8"])
 def test_eight_bit_formats_are_bit_exact(name):
     weights = awkward()[[0, 1, 3, 4]]
     assert_same_bytes(quantized(weights, name), quantized(weights, name, Rounding(), "modelopt"))
@@ -44,6 +44,12 @@ def test_torch_does_not_stand_in_for_modelopt():
     fmt = replace(FORMATS["mxfp4"], coding=Coding("e2m1", block=(1, 32), scale_type="f32"))
     with pytest.raises(moeconv.MoeconvError, match="cannot write this format"):
         quantized(gaussian(1, 4, 32), fmt, Rounding(), "modelopt")
+
+
+@pytest.mark.parametrize("name", ["int4", "int8"])
+def test_integers_are_refused_while_planning(qwen, name, tmp_path):
+    with pytest.raises(moeconv.MoeconvError, match=f"cannot write {name}. Leave out --backend modelopt"):
+        moeconv.quantize(qwen, tmp_path / "out", format=name, backend="modelopt", device="cpu", dry_run=True)
 
 
 def test_the_modelopt_back_end_writes_the_same_checkpoint(qwen, converted, tmp_path):

@@ -59,6 +59,21 @@ def awkward(dtype=torch.bfloat16, rows=136, columns=160):
     return torch.stack(stack).to(dtype)
 
 
+def near_ties(fmt, rows):
+    """Return float32 `[1, rows, block width]`, in whose rows the two best scales of an INT4 search are about as good.
+
+    Each row is found by bisection, between two random ones that have the same peak but get different scales.
+    """
+    width = fmt.coding.block[1]
+    low, high = gaussian(2, 1, rows, width, dtype=torch.float32).clamp(-0.05, 0.05).index_fill(3, torch.tensor(0), 0.05)
+    scales_at_low = quantized(low, fmt, backend="torch").block_scales
+    for _ in range(26):
+        middle = (low + high) / 2
+        is_like_low = quantized(middle, fmt, backend="torch").block_scales == scales_at_low
+        low, high = middle.where(is_like_low, low), high.where(is_like_low, middle)
+    return low
+
+
 def quantized(weights, fmt, rounding=None, backend="cpu"):
     """Quantize one stack to a format, or to the format of that name. The rounding is its default unless given."""
     if isinstance(fmt, str):

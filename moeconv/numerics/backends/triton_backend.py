@@ -34,12 +34,13 @@ class _Tile:
 _AMAX_TILE = _Tile(weights=16384, warps=8)
 _ABSMAX_TILE = _Tile(weights=4096, warps=4)
 _SEARCH_TILE = _Tile(weights=2048, warps=4)
-_INT4_ABSMAX_TILE = _Tile(weights=4096, warps=4)
-_INT4_SEARCH_TILE = _Tile(weights=2048, warps=4)
-_ROWS_TILE = _Tile(weights=4096, warps=4)
 _MEASURE_TILE = _Tile(weights=4096, warps=4)
 _SQUARE_TILE_SHAPE = (128, 128)
 _SQUARE_TILE_WARPS = 8
+
+_INT4_ABSMAX_TILE = _ABSMAX_TILE
+_INT4_SEARCH_TILE = _SEARCH_TILE
+_ROWS_TILE = _ABSMAX_TILE
 
 
 def amax(weights: Tensor, flags: Tensor | None = None, flag: int = 0) -> Tensor:

@@ -13,7 +13,6 @@ from torch.nn.functional import pad
 from moeconv.numerics.deviation import in_runs, run_length, step_allowance
 from moeconv.numerics.elements import Integer
 from moeconv.numerics.formats import Coding
-from moeconv.numerics.scales import MIN_FLOAT_SCALE
 from moeconv.numerics.tensor import Matrices, QuantizedTensor, dequantize
 
 # Trained weights lie between 0.002 and 0.1. Weight decay leaves unused ones far below this, and those may be lost.
@@ -25,6 +24,7 @@ MOST_ERROR = {4: 0.45, 8: 0.2, 16: 0.01}
 _UNQUANTIZED_RUN_LENGTH = 32
 _UNQUANTIZED_BITS = 16
 _LEAST_NORMAL_E4M3 = 2.0**-6
+_LEAST_INTEGER_STEP = 1e-5  # AutoRound raises smaller scales to this, which float16 can still hold.
 _LARGEST_IN_FLOAT32 = 1e15  # With a larger weight, a matrix's sum of squares needs float64.
 _NEGLIGIBLE_BESIDE_PEAK = 1e-3
 
@@ -147,7 +147,7 @@ def by_run(matrices: QuantizedTensor, by_block: Tensor, length: int) -> Tensor:
 def _underflow(matrices: QuantizedTensor, source: Tensor, length: int) -> Tensor:
     by_steps = step_allowance(source, matrices.coding)
     if by_steps is not None:
-        return by_steps + length * MIN_FLOAT_SCALE**2
+        return by_steps + length * (_LEAST_INTEGER_STEP / 2) ** 2
     return length * _underflow_error(matrices, length).to(source.dtype).square()
 
 
