@@ -6,17 +6,9 @@ from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Any
 
-import regex
-
-from moeconv.errors import Malformed
-from moeconv.storage.checkpoint import CONFIG
+from moeconv.models.dialects.patterns import matches_pattern, require_few
 
 _REGEX_PREFIX = "re:"
-_SECONDS_PER_MATCH = 0.2
-_MOST_PATTERNS = 20_000
-_LONGEST_PATTERN = 10_000
-_MOST_REPEATS = 3  # counted repetitions, such as `x{5}`, in one pattern
-_LARGE_REPEAT = regex.compile(r"\{[\d, ]*\d{3}")
 
 
 @dataclass(frozen=True)
@@ -62,11 +54,7 @@ class NameList:
 
     def regular_expression(self, name: str) -> bool:
         """An entry that begins with `re:` matches the start of the name."""
-        try:
-            return any(regex.match(pattern, name, timeout=_SECONDS_PER_MATCH) for pattern in self._patterns)
-        except (regex.error, TimeoutError, RecursionError) as error:
-            message = f"A `re:` pattern in {CONFIG} cannot be used: {error}."
-            raise Malformed("config-invalid", CONFIG, message) from error
+        return any(matches_pattern(pattern, name) for pattern in self._patterns)
 
     def any_expert(self, name: str) -> bool:
         """An entry names one of these routed experts, which counts for all of them."""
@@ -80,17 +68,13 @@ class NameList:
     def _globs(self) -> list[str]:
         plain = (entry for entry in self.entries if not entry.startswith(_REGEX_PREFIX))
         globs = [entry for entry in plain if any(wildcard in entry for wildcard in "*?[")]
-        _require_few(globs)
+        require_few(len(globs))
         return globs
 
     @cached_property
     def _patterns(self) -> list[str]:
         patterns = [entry.removeprefix(_REGEX_PREFIX) for entry in self.entries if entry.startswith(_REGEX_PREFIX)]
-        _require_few(patterns)
-        for pattern in patterns:
-            # A large repeat count takes memory to compile, before any timeout applies.
-            if len(pattern) > _LONGEST_PATTERN or pattern.count("{") > _MOST_REPEATS or _LARGE_REPEAT.search(pattern):
-                raise Malformed("over-limit", CONFIG, f"A `re:` pattern in {CONFIG} is too long, or repeats too often.")
+        require_few(len(patterns))
         return patterns
 
     @cached_property
@@ -99,8 +83,3 @@ class NameList:
 
 
 Match = Callable[[NameList, str], bool]
-
-
-def _require_few(patterns: list[str]) -> None:
-    if len(patterns) > _MOST_PATTERNS:
-        raise Malformed("over-limit", CONFIG, f"{CONFIG} lists over {_MOST_PATTERNS:,} patterns, which is the limit.")

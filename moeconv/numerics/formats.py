@@ -50,8 +50,14 @@ class Coding:
         return self.scale_type == "f32" and self.block[1] > 0
 
     def keeps_scales_of(self, source: "Coding") -> bool:
-        """Whether an output in this coding stores the block scales of that source in the dtype that they have."""
-        return self == source and self.scale is not None and self.scale.keeps_source_dtype
+        """Whether this coding can hold that source's codes under its own scales, in the dtype that they have.
+
+        Its groups may be parts of the source's, and each then repeats the scale.
+        """
+        if self.scale is None or not self.scale.keeps_source_dtype or replace(source, block=self.block) != self:
+            return False
+        width, source_width = self.block[1], source.block[1]
+        return width == source_width or (width > 0 and source_width % width == 0)
 
     def block_of(self, rows: int, columns: int) -> tuple[int, int]:
         """Return the height and width of a block in such a matrix. Without block scales, it is the whole matrix."""

@@ -73,6 +73,9 @@ def _keep_codes(stacks: Sequence[Matrices], fmt: Format, rounding: Rounding) -> 
     if quantized[0].coding == fmt.coding:
         relabelled = [replace(stack, format=fmt) for stack in quantized]
         return _KeptCodes(relabelled, _scales_may_stay(quantized, fmt, rounding))
+    if fmt.coding.keeps_scales_of(quantized[0].coding):
+        regrouped = [_in_smaller_groups(stack, fmt) for stack in quantized]
+        return _KeptCodes(regrouped, _scales_may_stay(quantized, fmt, rounding))
     if _can_split_blocks(quantized[0].coding, fmt.coding):
         return _split_blocks(quantized, fmt)
     return None
@@ -90,6 +93,13 @@ def _scales_may_stay(stacks: list[QuantizedTensor], fmt: Format, rounding: Round
         if rounding.power_of_two:
             may_stay &= (stack.multipliers().frexp().mantissa == 0.5).flatten(1).all(1)
     return may_stay
+
+
+def _in_smaller_groups(stack: QuantizedTensor, fmt: Format) -> QuantizedTensor:
+    _, rows, columns = stack.shape
+    first_columns = torch.arange(0, columns, fmt.coding.block[1], device=stack.device)
+    old_groups = first_columns // stack.coding.block_of(rows, columns)[1]
+    return replace(stack, format=fmt, block_scales=stack.parts()["block_scales"].index_select(2, old_groups))
 
 
 def _can_split_blocks(source: Coding, target: Coding) -> bool:

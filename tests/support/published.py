@@ -191,18 +191,21 @@ def qwen4_nvfp4_mixed(release):
     return declare(release, config | {"ignore": unquantized_linears(release)})
 
 
+# The releases leave out the router.
+_KIMI_IGNORE = [
+    "re:.*self_attn.*",
+    "re:.*shared_experts.*",
+    r"re:.*mlp\.(gate|up|gate_up|down)_proj.*",
+    "re:.*lm_head.*",
+    "re:.*vision_tower.*",
+    "re:.*mm_projector.*",
+]
+
+
 def kimi_k3(release):
     quantize(release, ROUTED, encoders.mxfp4, with_scales("weight_scale", codes="weight_packed"))
-    ignore = [
-        "re:.*self_attn.*",
-        "re:.*shared_experts.*",
-        r"re:.*mlp\.(gate|up|gate_up|down)_proj.*",
-        "re:.*lm_head.*",
-        "re:.*vision_tower.*",
-        "re:.*mm_projector.*",
-    ]
     weights = arguments(4, "group", group_size=32, scale_dtype="torch.uint8")
-    release.text_config["quantization_config"] = compressed_tensors("mxfp4-pack-quantized", weights, None, ignore)
+    release.text_config["quantization_config"] = compressed_tensors("mxfp4-pack-quantized", weights, None, _KIMI_IGNORE)
     return release
 
 
@@ -286,7 +289,7 @@ def kimi_k25_int4(release):
 
     quantize(release, ROUTED, encoders.int4, parts)
     weights = arguments(4, "group", "int", group_size=32)
-    config = compressed_tensors("pack-quantized", weights, None, unquantized_linears(release))
+    config = compressed_tensors("pack-quantized", weights, None, _KIMI_IGNORE)
     release.text_config["quantization_config"] = config
     return release
 

@@ -1,7 +1,7 @@
 """The checkpoints of AutoGPTQ and GPTQModel."""
 
 from moeconv.models.dialects.dialect import Config, unknown_keys
-from moeconv.models.dialects.patterns import matches_pattern
+from moeconv.models.dialects.patterns import matches_pattern, require_few
 from moeconv.models.dialects.qweight import GPTQ, NOTES, Kind, QweightDialect, is_head, with_word_size
 
 _SKIP = "-:"
@@ -55,6 +55,7 @@ def _rules(config: Config) -> dict[str, Config]:
     rules = config.get("dynamic")
     if not isinstance(rules, dict):
         return {}
+    require_few(len(rules))
     return {pattern: rule if isinstance(rule, dict) else {} for pattern, rule in rules.items()}
 
 

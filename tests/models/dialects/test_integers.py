@@ -176,10 +176,14 @@ def test_convert_takes_desc_act_only_with_static_groups(small, form, tmp_path):
     assert_holds(tmp_path / "out", values)
 
 
-@pytest.mark.parametrize("name", ["int4-g128 gptq", "int4-g128 auto-round"])
-def test_quantize_to_the_same_coding_keeps_the_codes(form, name, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "group"), [("int4-g128 gptq", 128), ("int4-g128 auto-round", 32), ("int4-channel gptq", 64)]
+)
+def test_quantize_to_the_same_groups_or_smaller_keeps_the_codes(form, name, group, tmp_path):
     folder, values = form(name)
-    report = moeconv.quantize(folder, tmp_path / "out", format="int4", group_size=128, backend="torch")
+    report = moeconv.quantize(
+        folder, tmp_path / "out", format="int4", group_size=group, attention="int4", backend="torch"
+    )
     assert {layer.fidelity for layer in report.layers} == {"exact"}
     assert_holds(tmp_path / "out", values)
 
@@ -252,3 +256,9 @@ def test_eval_runs_the_decoded_weights(speaking, texts, tmp_path):
 def test_a_dialect_that_is_only_read_is_no_choice(small, dialect, tmp_path):
     result = run("quantize", small, "--format", "int4", "--dialect", dialect, "-o", tmp_path / "out")
     assert result.exit_code != 0 and f"'{dialect}' is unknown" in result.output
+
+
+@pytest.mark.parametrize("name", ["int4 compressed-tensors actorder", "int4a8 compressed-tensors", "int4-g128 gptq"])
+def test_weight_sync_refuses_a_packing_that_is_only_read(form, name):
+    with pytest.raises(MoeconvError, match="only reads|zero points"):
+        moeconv.WeightSync(form(name)[0])
