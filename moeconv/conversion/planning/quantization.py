@@ -239,7 +239,7 @@ def _is_stored_as(model: Model, fused: FusedModules, scheme: StorageScheme) -> b
     """Whether the source has everything that the scheme stores, so that its codes can be kept."""
     for name in fused.weights:
         fmt = model.weights[name].format
-        if fmt is None or fmt.coding != scheme.format.coding:
+        if fmt is None or not (fmt.coding == scheme.format.coding or scheme.format.coding.keeps_scales_of(fmt.coding)):
             return False
     return "input_scale" not in scheme.suffixes or _has_input_scales(model, fused)
 

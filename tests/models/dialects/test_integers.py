@@ -181,9 +181,7 @@ def test_convert_takes_desc_act_only_with_static_groups(small, form, tmp_path):
 )
 def test_quantize_to_the_same_groups_or_smaller_keeps_the_codes(form, name, group, tmp_path):
     folder, values = form(name)
-    report = moeconv.quantize(
-        folder, tmp_path / "out", format="int4", group_size=group, attention="int4", backend="torch"
-    )
+    report = moeconv.quantize(folder, tmp_path / "out", format="int4", group_size=group, backend="torch")
     assert {layer.fidelity for layer in report.layers} == {"exact"}
     assert_holds(tmp_path / "out", values)
 
@@ -260,5 +258,5 @@ def test_a_dialect_that_is_only_read_is_no_choice(small, dialect, tmp_path):
 
 @pytest.mark.parametrize("name", ["int4 compressed-tensors actorder", "int4a8 compressed-tensors", "int4-g128 gptq"])
 def test_weight_sync_refuses_a_packing_that_is_only_read(form, name):
-    with pytest.raises(MoeconvError, match="only reads|zero points"):
+    with pytest.raises(MoeconvError, match=r"only reads|zero points"):
         moeconv.WeightSync(form(name)[0])
