@@ -2,6 +2,7 @@
 
 import importlib.util
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from tests.support.weights import (
     every_readable_scheme,
     every_scheme,
     gaussian,
+    near_ties,
     quantized,
     raw,
 )
@@ -33,6 +35,11 @@ VECTORS = [
 
 def placed(weights, backend):
     return weights.to(BACKENDS[backend].devices[0])
+
+
+def is_slow(rounding, backend):
+    """Return whether this is a search in Triton's interpreter."""
+    return rounding.search and backend == "triton" and not torch.cuda.is_available()
 
 
 def width_for(fmt, least):
@@ -63,9 +70,11 @@ def test_known_answers(fmt, vector, backend):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("backend", COMPILED)
 def test_bytes_equal_the_reference(fmt, rounding, dtype, backend):
-    if rounding.search and dtype != torch.bfloat16 and backend == "triton" and not torch.cuda.is_available():
+    if is_slow(rounding, backend) and dtype != torch.bfloat16:
         pytest.skip("slow in the interpreter, and only the load differs")
     weights = awkward(dtype, columns=width_for(fmt, 160))
+    if is_slow(rounding, backend):
+        weights = torch.cat([weights[:, :2], weights[:, 126:132]], 1)
     actual = quantized(placed(weights, backend), fmt, rounding, backend)
     assert_same_bytes(actual, quantized(weights, fmt, rounding, "torch"))
 
@@ -81,8 +90,9 @@ def test_cpu_equals_the_reference_at_any_shape_and_size(fmt, rounding, rows, blo
 @every_scheme
 @pytest.mark.parametrize("backend", COMPILED)
 def test_views_of_a_stacked_tensor(fmt, rounding, backend):
-    stacked = placed(gaussian(2, width_for(fmt, 64), width_for(fmt, 64)), backend)
-    for view in (stacked[:, 32:], stacked[:, 1::2], stacked.mT):
+    width = width_for(fmt, 64)
+    stacked = placed(gaussian(2, 16, width), backend)
+    for view in (stacked[:, 8:], stacked[:, 1::2], stacked.view(2, width, 16).mT):
         expected = quantized(view.contiguous().cpu(), fmt, rounding, "torch")
         assert_same_bytes(quantized(view, fmt, rounding, backend), expected)
 
@@ -119,6 +129,35 @@ def test_the_cpu_encodes_and_measures_every_readable_coding(fmt, rounding, dtype
     actual = load_backend("cpu").measure(weights, result)
     expected = load_backend("torch").measure(weights, result)
     torch.testing.assert_close(vars(actual), vars(expected), rtol=1e-4, atol=1e-30)
+
+
+@pytest.mark.parametrize("name", ["int4", "int4-g64", "int4-g128"])
+@pytest.mark.parametrize("backend", COMPILED)
+def test_near_ties_of_a_search_fall_as_in_the_reference(name, backend):
+    """In a block that two scales fit equally well, only the order of the sum decides."""
+    weights = near_ties(all_formats()[name], rows=48)
+    assert_same_bytes(
+        quantized(placed(weights, backend), name, backend=backend), quantized(weights, name, backend="torch")
+    )
+
+
+@pytest.mark.parametrize("backend", COMPILED)
+@pytest.mark.parametrize("kind", ["float16", "negative float32", "zero points", "a partial group"])
+def test_integers_from_other_tools_are_measured(kind, backend):
+    weights = gaussian(2, 8, 80 if kind == "a partial group" else 96)
+    result = quantized(placed(weights, backend), "int4", Rounding(), backend).map(torch.Tensor.cpu)
+    assert_same_bytes(result, quantized(weights, "int4", Rounding(), "torch"))
+    if kind == "float16":
+        result = replace(result, block_scales=result.block_scales.half())
+    elif kind == "negative float32":
+        weights = -weights
+        result = replace(result, block_scales=-result.block_scales.float())
+    elif kind == "zero points":
+        result = replace(result, zero_points=torch.ones_like(result.block_scales))
+    actual = load_backend(backend).measure(placed(weights, backend), result.map(lambda part: placed(part, backend)))
+    expected = (result.decode() - weights).double().square().sum((1, 2))
+    torch.testing.assert_close(actual.squared_error, expected, rtol=1e-4, atol=0)
+    assert (actual.excess > 0).tolist() == [kind == "zero points"] * 2
 
 
 @pytest.mark.parametrize("backend", COMPILED)
