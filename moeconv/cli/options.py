@@ -30,7 +30,9 @@ family = click.option("--family", metavar="FILE", help="A TOML file that describ
 source = together(click.argument("model"), revision, family)
 device = click.option("--device", metavar="cpu|cuda[:N]", help="By default a GPU, if there is one.")
 dialect = together(
-    click.option("--dialect", metavar="native|modelopt|compressed-tensors", help="The names and config to write."),
+    click.option(
+        "--dialect", metavar="native|modelopt|compressed-tensors|quark", help="The names and config to write."
+    ),
     click.option("--engine", metavar="|".join(SERVING_ENGINES), help="Choose a dialect that this engine loads."),
 )
 kv_cache = click.option(

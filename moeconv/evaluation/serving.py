@@ -78,8 +78,8 @@ class ServedModel:
     def _describe_activations(self) -> str:
         if self._kernels:
             return ", ".join(dict.fromkeys(f"kernel {kernel.label}" for kernel in self._kernels.values()))
-        formats = (weight.format for weight in self.model.weights.values())
-        if self.round_activations and any(fmt and fmt.activations != "unquantized" for fmt in formats):
+        schemes = {weight.scheme for weight in self.model.weights.values() if weight.scheme}
+        if self.round_activations and any(scheme.served_format.activations != "unquantized" for scheme in schemes):
             return "simulated"
         return "unquantized"
 
@@ -143,9 +143,9 @@ class _ActivationRounder:
 
     def _make_rounding(self, names: tuple[str, ...]) -> Callable[[Tensor], Tensor]:
         weights = [self._model.weights[name] for name in names]
-        fmt = weights[0].format
-        if fmt is None:
+        if weights[0].scheme is None:
             return lambda values: values
+        fmt = weights[0].scheme.served_format
         if fmt.activations != "static":
             return partial(round_activations, fmt, static_scale=None)
         scales = load_scalars(self._model.folder, weights, "input_scale", self._device)

@@ -1,13 +1,18 @@
 """Finds the linears of a model that an engine joins into one matrix, by the table in `fusions.toml`."""
 
+from __future__ import annotations
+
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from moeconv import schema
 from moeconv.models.dialects.stored import StoredWeight
-from moeconv.models.model import Model
+
+if TYPE_CHECKING:
+    from moeconv.models.model import Model
 
 
 @dataclass(frozen=True)

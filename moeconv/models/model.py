@@ -130,7 +130,7 @@ class Model:
         notices = []
         if self.quantization and self.quantization.is_rotated:
             notices.append(
-                "The source's rotations are folded into its weights, so its transform_config is not needed. "
+                "The source's rotations are folded into its weights, so the output declares none. "
                 "The output is rotated too, and cannot be compared with the unrotated model by `verify --source`."
             )
         if doubt := self.family_doubt():

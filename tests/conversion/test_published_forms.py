@@ -24,7 +24,7 @@ def pytest_generate_tests(metafunc):
     if "form" in metafunc.fixturenames:
         metafunc.parametrize("form", FORMS if every_form else QUICK_FORMS)
     if "unread_form" in metafunc.fixturenames:
-        metafunc.parametrize("unread_form", UNREAD_FORMS if every_form else ["glm-5-modelopt-channel"])
+        metafunc.parametrize("unread_form", UNREAD_FORMS if every_form else ["glm-5-quark-int4"])
 
 
 def faults(folder, **options):

@@ -39,7 +39,7 @@ def test_every_line_is_valid_and_names_an_engine():
     for engine in ENGINES.values():
         assert all(engine.judge(family, SCHEMES[:1]) in Verdict for family in known_families().values())
         for rule in map(engine.scheme_rule, SCHEMES):
-            assert not rule.loads or (rule.least_arch and rule.share_multiple)
+            assert not rule.loads or ((rule.least_arch or rule.only_amd) and rule.share_multiple)
 
 
 def test_a_format_without_a_line_is_unknown(qwen, converted, change_rule, tmp_path):

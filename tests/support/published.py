@@ -16,7 +16,7 @@ from pathlib import Path
 
 import torch
 
-from tests.support import encoders, integers, releases
+from tests.support import encoders, integers, other_dialects, releases
 
 ROUTED = r"\.experts\.\d+\.\w+\.weight$"
 STEP_STACKS = r"\.moe\.(gate|up|down)_proj\.weight$"
@@ -305,6 +305,32 @@ def qwen_awq(release):
     return declare(release, integers.awq_config(modules_to_not_convert=unquantized_linears(release)))
 
 
+def quark_mxfp4(release, pattern=ROUTED):
+    quantize(release, pattern, encoders.mxfp4, with_scales("weight_scale"))
+    layer = other_dialects.quark_layer(other_dialects.MXFP4, other_dialects.MXFP4)
+    return declare(release, other_dialects.quark_config(layer, unquantized_linears(release)))
+
+
+def quark_int4(release):
+    """Only the names, dtypes and shapes are true to Quark."""
+
+    def parts(encoded):
+        rows, columns = encoded.values.shape
+        zeros = torch.zeros(columns // 32, rows // 8, dtype=torch.int32)
+        codes = encoded.codes.view(columns, rows // 8)
+        return {"weight": codes, "weight_scale": encoded.scales.T, "weight_zero_point": zeros}
+
+    quantize(release, ROUTED, encoders.int4, parts)
+    layer = other_dialects.quark_layer({"dtype": "int4", "qscheme": "per_group", "group_size": 32}, None)
+    return declare(release, other_dialects.quark_config(layer, unquantized_linears(release)))
+
+
+def w4afp8(release, linears=_GLM_LINEARS):
+    quantize(release, ROUTED, other_dialects.signed_int4, with_scales("weight_scale_inv"))
+    other_dialects.add_input_scales(release, {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"})
+    return declare(fp8_block(release, linears), {"quant_method": "w4afp8"})
+
+
 @dataclass(frozen=True)
 class Form:
     family: str
@@ -337,6 +363,8 @@ FORMS = {
     "gemma4-nvfp4": _gemma4(gemma4_nvfp4),
     "glm-5-fp8": _glm5(partial(fp8_block, pattern=_GLM_LINEARS)),
     "glm-5-nvfp4": _glm5(nvidia_nvfp4),
+    "glm-5-quark": _glm5(quark_mxfp4),
+    "glm-5-w4afp8": _glm5(w4afp8),
     "kimi-k2.5-int4": Form("kimi_k25", partial(releases.from_zoo, model_type="kimi_k25"), kimi_k25_int4),
     "kimi-k3": _kimi_k3(kimi_k3),
     "kimi-k3-nvfp4": _kimi_k3(nvidia_nvfp4),
@@ -364,14 +392,6 @@ FORMS = {
 }
 
 
-def glm5_quark(release):
-    quantize(release, ROUTED, encoders.mxfp4, with_scales("weight_scale"))
-    weight = {"dtype": "fp4", "qscheme": "per_group", "group_size": 32, "scale_format": "e8m0", "is_dynamic": False}
-    tensors = {"weight": weight, "input_tensors": weight | {"is_dynamic": True}}
-    config = {"quant_method": "quark", "global_quant_config": tensors, "exclude": unquantized_linears(release)}
-    return declare(release, config)
-
-
 def inkling_nvfp4(release):
     """The experts stay stacked, under names of Inkling's own. Only ModelOpt's file declares them."""
     for name in release.matching(r"\.experts\.w(13|2)_weight$"):
@@ -390,26 +410,9 @@ def inkling_nvfp4(release):
     return release
 
 
-def glm5_modelopt_channel(release):
-    def encode(weight):
-        return encoders.fp8_blocks(weight, 1, weight.shape[1])
-
-    quantize(release, ROUTED, encode, lambda encoded: {"weight": encoded.codes, "weight_scale": encoded.scales[:, 0]})
-    config = {"quant_method": "modelopt", "quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"}
-    return declare(release, config | {"ignore": unquantized_linears(release)})
-
-
-def glm5_w4afp8(release):
-    """INT4 experts beside FP8 linears that moeconv could read."""
-    quantize(release, ROUTED, partial(encoders.int4, group=128), with_scales("weight_scale_inv", torch.int8))
-    return declare(fp8_block(release, _GLM_LINEARS), {"quant_method": "w4afp8"})
-
-
 # Sound releases in forms that moeconv does not read.
 UNREAD_FORMS = {
-    "glm-5-modelopt-channel": _glm5(glm5_modelopt_channel),
-    "glm-5-quark": _glm5(glm5_quark),
-    "glm-5-w4afp8": _glm5(glm5_w4afp8),
+    "glm-5-quark-int4": _glm5(quark_int4),
 }
 
 if __name__ == "__main__":

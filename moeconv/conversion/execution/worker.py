@@ -195,10 +195,10 @@ class Worker:
         measured = self._measured_input_amax(work.spec)
         if measured:
             return measured, MEASURED
-        source_format = work.source.format
+        scheme = self.plan.model.stored(work.spec).scheme
         scales = [scale for scale in (source.input_scale, source.down_input_scale) if scale is not None]
-        if source_format and len(scales) == 2 and work.source.has_input_scales:
-            return [float(scale.max()) * source_format.coding.largest for scale in scales], INHERITED
+        if scheme and len(scales) == 2 and work.source.has_input_scales:
+            return [float(scale.max()) * scheme.largest_input for scale in scales], INHERITED
         bound = input_bound(self.plan.model, work.layer, work.spec)
         return [bound.amax, down_input_bound(values, bound)], ESTIMATED
 
@@ -210,8 +210,8 @@ class Worker:
         """Return the one input scale of linears that an engine fuses. It is measured, or else the source's largest."""
         if work.module in self.input_amax:
             return torch.tensor([estimated_scale(self.input_amax[work.module], fmt)])
-        source_format = work.sources[0].format
-        if source_format is None or len(source_scales) < len(work.sources):
+        scheme = work.sources[0].scheme
+        if scheme is None or len(source_scales) < len(work.sources):
             raise MoeconvError(
                 f"{work.module} needs an input scale, but the text never reached it, and the source has none. "
                 "Give it a format that needs no input scales."
@@ -223,7 +223,7 @@ class Worker:
                     weight.module,
                     f"The input scale of {weight.module} is zero, negative or not finite. Pass --calibration.",
                 )
-        return torch.stack(source_scales).amax(0) * (source_format.coding.largest / fmt.coding.largest)
+        return torch.stack(source_scales).amax(0) * (scheme.largest_input / fmt.coding.largest)
 
 
 def input_amax_key(mlp: MlpSpec, projection: str) -> str:

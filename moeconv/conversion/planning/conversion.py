@@ -92,6 +92,7 @@ def plan_conversion(model: Model, dialect: str | None, engine: str | None, max_s
             "The source has no input scales, which SGLang wants for Mixtral and on Blackwell. "
             "`moeconv quantize` in the same format keeps the codes and estimates them."
         )
+    warnings += _changed_activations([weight for weight, _ in quantized], choice)
     serving = plan_serving(model, assignments, choice, engine)
     power_of_two = model.quantization is not None and model.quantization.power_of_two
     plan = assemble(
@@ -104,6 +105,31 @@ def plan_conversion(model: Model, dialect: str | None, engine: str | None, max_s
         dialect=choice.dialect,
     )
     return replace(plan, serve_flags=serving.flags)
+
+
+def _changed_activations(weights: list[StoredWeight], choice: DialectChoice) -> list[str]:
+    """Warns where the weights move exactly, and the new config has the engines treat their inputs otherwise."""
+    warnings = []
+    for source, has_input_scale in dict.fromkeys((weight.scheme, "input_scale" in weight.parts) for weight in weights):
+        if source is None:
+            continue
+        target = choice.schemes[source.format]
+        before, after = _describe_activations(source), _describe_activations(target)
+        if source.served_format != target.served_format:
+            warnings.append(
+                f"The {source.format_name} weights are unchanged, but the source asks for {before} activations and "
+                f"the output for {after} ones, so the answers may differ. `moeconv eval` measures each."
+            )
+        elif has_input_scale and target.served_format.activations == "dynamic":
+            warnings.append(f"The source's input scales are dropped, because the output asks for {after} activations.")
+    return list(dict.fromkeys(warnings))
+
+
+def _describe_activations(scheme: StorageScheme) -> str:
+    fmt = scheme.served_format
+    if fmt.activations == "unquantized" or fmt.activation_coding is None:
+        return "16-bit"
+    return f"{fmt.activations} {fmt.activation_coding.element.bits}-bit"
 
 
 def _published_way(model: Model, engine: str | None) -> InPlace | None:

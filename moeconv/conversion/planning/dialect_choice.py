@@ -7,7 +7,7 @@ from moeconv.engines.registry import DEFAULT_TARGETS, ENGINES, SERVING_ENGINES
 from moeconv.engines.rules import Verdict
 from moeconv.errors import MoeconvError
 from moeconv.models.dialects.registry import DIALECTS
-from moeconv.models.dialects.scheme import StorageScheme, own_stack_schemes, schemes_of
+from moeconv.models.dialects.scheme import StorageScheme, own_stack_schemes, schemes_in, schemes_of
 from moeconv.models.families.family import Family
 from moeconv.numerics.formats import Format, target_formats
 
@@ -43,13 +43,15 @@ def choose_dialect(
     formats: list[Format], family: Family, dialect: str | None, engine: str | None, scope: Scope
 ) -> DialectChoice:
     """Of the schemes that suit the `dialect` and the `engine`, the first that the most default targets take."""
-    choices = _possible_choices(formats, family, scope)
+    choices = _possible_choices(formats, family, scope, dialect)
     suit_engine = [choice for choice in choices if engine is None or engine in choice.engines]
     for choice in suit_engine:
         if dialect in (None, choice.dialect):
             return choice
 
     wanted = " with ".join(fmt.name for fmt in formats)
+    if dialect and DIALECTS[dialect].only_on_request:
+        _require_written_in(dialect, formats)
     if not choices:
         raise MoeconvError(f"No engine loads {wanted} for {family.name} in any dialect. {_remedy(family)}")
     subject = f"{ENGINES[engine].title} does not load" if engine else "No engine loads"
@@ -67,12 +69,26 @@ def choose_dialect(
     raise MoeconvError(f"{subject} {wanted} for {family.name} in any dialect. {remedy}.")
 
 
-def _possible_choices(formats: list[Format], family: Family, scope: Scope) -> list[DialectChoice]:
+def _require_written_in(dialect: str, formats: list[Format]) -> None:
+    """The engines load more formats in such a dialect than moeconv writes."""
+    written = [scheme.format_name for scheme in schemes_in(dialect) if not scheme.read_only]
+    if others := [fmt.name for fmt in formats if fmt.name not in written]:
+        raise MoeconvError(
+            f"moeconv writes only {' and '.join(written)} in the {dialect} dialect, and not {others[0]}. "
+            "Choose another format or another dialect."
+        )
+
+
+def _possible_choices(
+    formats: list[Format], family: Family, scope: Scope, named: str | None = None
+) -> list[DialectChoice]:
     main, *others = formats
     mixed = bool(others)
     choices = []
     for main_scheme in _writable_schemes(main, family, scope):
         dialect = main_scheme.dialect
+        if DIALECTS[dialect].only_on_request and dialect != named:
+            continue
         schemes = {main: main_scheme}
         for fmt in others:
             in_dialect = [scheme for scheme in _writable_schemes(fmt, family, scope) if scheme.dialect == dialect]

@@ -6,7 +6,7 @@ from moeconv.conversion.planning.selection import Assignment
 from moeconv.conversion.recipe import Recipe
 from moeconv.errors import MoeconvError
 from moeconv.models.dialects.native import Native
-from moeconv.models.dialects.registry import WRITTEN_DIALECTS
+from moeconv.models.dialects.registry import DIALECTS, WRITTEN_DIALECTS
 from moeconv.models.dialects.stored import StoredWeight
 from moeconv.models.model import Model
 
@@ -47,7 +47,8 @@ def keep_in_a_mix(
     if not kept:
         return None
     scope = Scope(Scope.of(assignments).all_experts, linears=True)
-    for dialect in [recipe.dialect] if recipe.dialect else dict.fromkeys([usual.dialect, *WRITTEN_DIALECTS]):
+    unasked = [name for name in WRITTEN_DIALECTS if not DIALECTS[name].only_on_request]
+    for dialect in [recipe.dialect] if recipe.dialect else dict.fromkeys([usual.dialect, *unasked]):
         try:
             base = choose_dialect(list(usual.schemes), model.family, dialect, recipe.engine, scope)
         except MoeconvError:

@@ -24,6 +24,9 @@ def plan_serving(model: Model, assignments: list[Assignment], choice: DialectCho
     for name in DEFAULT_TARGETS:
         if engine is None and name not in choice.engines:
             serving.warnings.append(_refusal(model, ENGINES[name], choice.main_scheme))
+    for name in choice.engines:
+        rules = [ENGINES[name].scheme_rule(scheme) for scheme in choice.schemes.values()]
+        serving.warnings.extend(f"{ENGINES[name].title} {rule.caveat}." for rule in rules if rule.caveat)
     if choice.unknown_engines:
         titles = " or ".join(ENGINES[name].title for name in choice.unknown_engines)
         serving.warnings.append(

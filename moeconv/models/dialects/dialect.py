@@ -40,6 +40,7 @@ class Dialect(ABC):
     keys: ClassVar[tuple[str, ...]]  # the keys of its config that moeconv reads, or knows not to change the model
     scalar_shape: ClassVar[tuple[int, ...]] = ()
     mixes_formats: ClassVar[bool] = True  # whether one config can declare several formats
+    only_on_request: ClassVar[bool] = False  # it is written only where the user names it
     # Whether `settings_of` also says which modules are left out. Otherwise each engine has a reader of the skip list.
     has_module_rules: ClassVar[bool] = False
 
@@ -50,6 +51,10 @@ class Dialect(ABC):
     @abstractmethod
     def declares(self, config: Config, scheme: StorageScheme) -> bool:
         """Whether a `quantization_config`, from any tool, announces this scheme."""
+
+    def claims(self, config: Config) -> bool:
+        """Whether a config is in this dialect, though its `quant_method` is another's."""
+        return False
 
     def declared(self, config: Config, family: str | None = None) -> list[StorageScheme]:
         """The schemes that the config announces for this family, or for any."""

@@ -25,6 +25,8 @@ _QUANTIZED_ENDINGS = (
     ".qweight",
     ".qzeros",
 )
+# Quark stores such a matrix beside a linear, or once for all as `shared_input_rotation_<size>`.
+_ONLINE_ROTATION = "input_rotation"
 _EXPERT_NUMBER = re.compile(r"(?<=\.experts\.)\d+")
 
 # From a module and a scheme to whether the config gives the one the other.
@@ -70,6 +72,8 @@ def unread_form(
     with_children = [name for name in tensors if f"{name}.scale" in tensors and name not in read]
     if with_children:
         return f"{listing(with_children)} is quantized in a layout of the model's own"
+    if rotations := [name for name in tensors if _ONLINE_ROTATION in name]:
+        return f"{listing(rotations)} is a rotation that must run at inference"
     if quantization is None:
         return None
     kinds = quantization.unread_kinds
@@ -144,7 +148,7 @@ def _closeness(scheme: StorageScheme, weight: StoredWeight) -> tuple[int, ...]:
     exact_names = [
         part for part, tensor in weight.parts.items() if tensor.name.endswith(separator + scheme.suffixes[part])
     ]
-    activations_agree = (scheme.format.activations == "static") == ("input_scale" in weight.parts)
+    activations_agree = (scheme.served_format.activations == "static") == ("input_scale" in weight.parts)
     is_particular = bool(scheme.tables or scheme.chunked)
     is_for_experts = scheme.read_only and not scheme.linears
     return is_particular, len(weight.parts), len(exact_names), activations_agree, bool(scheme.families), is_for_experts

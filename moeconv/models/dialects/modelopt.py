@@ -3,7 +3,7 @@
 from typing import Any
 
 from moeconv.models.dialects.dialect import Config, Contents, Dialect, tables, unknown_keys
-from moeconv.models.dialects.scheme import StorageScheme
+from moeconv.models.dialects.scheme import StorageScheme, schemes_of
 
 QUANT_FILE = "hf_quant_config.json"
 _MIXED = "MIXED_PRECISION"
@@ -54,7 +54,7 @@ class ModelOpt(Dialect):
 
     def declares(self, config: Config, scheme: StorageScheme) -> bool:
         settings = tables(config.get("quantized_layers"))
-        if not scheme.read_only:  # the engines take the others only in a mix
+        if not _is_only_for_mixes(scheme):
             settings.append(config)
         return any(_algorithm(table) == scheme.config["quant_algo"] for table in settings)
 
@@ -73,6 +73,12 @@ def config_in_file(file: dict[str, Any]) -> Config:
     """The contents of `hf_quant_config.json`, as a `quantization_config`."""
     settings = file["quantization"] if isinstance(file.get("quantization"), dict) else file
     return {"ignore": settings.get("exclude_modules"), **settings, "quant_method": "modelopt"}
+
+
+def _is_only_for_mixes(scheme: StorageScheme) -> bool:
+    """Whether it is a second form of an algorithm. The engines take that only in a mix."""
+    siblings = (other for other in schemes_of(scheme.format) if other.dialect == scheme.dialect)
+    return scheme.read_only and any(not other.read_only for other in siblings)
 
 
 def _algorithm(settings: Config) -> str:

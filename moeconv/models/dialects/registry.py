@@ -12,15 +12,18 @@ from moeconv.models.dialects.gptq import Gptq
 from moeconv.models.dialects.mistral import MISTRAL_KEY, as_quantization_config, is_mistral_setting
 from moeconv.models.dialects.modelopt import QUANT_FILE, ModelOpt, config_in_file
 from moeconv.models.dialects.native import EXPERT_DTYPE, Native
+from moeconv.models.dialects.quark import Quark
 from moeconv.models.dialects.scheme import StorageScheme
+from moeconv.models.dialects.w4afp8 import W4afp8
 from moeconv.models.families.config import ModelConfig
 from moeconv.models.families.family import STANDARD
 from moeconv.models.families.registry import family_of
 from moeconv.storage.checkpoint import Checkpoint
 
-DialectName = Literal["native", "modelopt", "compressed-tensors"]
+DialectName = Literal["native", "modelopt", "compressed-tensors", "quark"]
 DIALECTS: dict[str, Dialect] = {
-    dialect.name: dialect for dialect in (Native(), ModelOpt(), CompressedTensors(), Gptq(), Awq(), AutoRound())
+    dialect.name: dialect
+    for dialect in (Native(), ModelOpt(), CompressedTensors(), Quark(), Gptq(), Awq(), AutoRound(), W4afp8())
 }
 WRITTEN_DIALECTS = [name for name, dialect in DIALECTS.items() if not isinstance(dialect, ReadOnlyDialect)]
 KEY = "quantization_config"
@@ -88,7 +91,9 @@ def read_quantization_config(checkpoint: Checkpoint) -> QuantizationConfig | Non
 
 
 def dialect_of(config: Config) -> Dialect | None:
-    return next((dialect for dialect in DIALECTS.values() if _method(config) in dialect.methods), None)
+    claiming = [dialect for dialect in DIALECTS.values() if dialect.claims(config)]
+    named = [dialect for dialect in DIALECTS.values() if _method(config) in dialect.methods]
+    return next(iter(claiming + named), None)
 
 
 def with_quantization_config(raw: dict[str, Any], config: Config | None) -> dict[str, Any]:

@@ -43,7 +43,8 @@ def stored_dtype(scheme: StorageScheme, part: str) -> str:
 def recognize(scheme: StorageScheme, codes: TensorInfo, tensors: Mapping[str, TensorInfo]) -> StoredWeight | None:
     """The weight that has these codes, or None unless all the parts that it needs are there."""
     coding, suffix = scheme.format.coding, scheme.suffixes["codes"]
-    accepted = (_WORDS,) if scheme.dtypes.get("codes") == _WORDS else coding.element.accepted_dtypes
+    own_dtype = stored_dtype(scheme, "codes")
+    accepted = (_WORDS,) if own_dtype == _WORDS else (own_dtype, *coding.element.accepted_dtypes)
     if codes.dtype not in accepted or 0 in codes.shape:
         return None
 

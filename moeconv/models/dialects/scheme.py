@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import Any
+from typing import Any, Literal
 
 from moeconv import schema
 from moeconv.models.families.family import Family
 from moeconv.models.globs import matches
-from moeconv.numerics.formats import Format, all_formats
+from moeconv.numerics.formats import Coding, Format, all_formats
+
+Activations = Literal["dynamic", "static", "unquantized"]
 
 # The parts of a weight that hold one number for a whole matrix.
 SCALARS = ("global_scale", "input_scale")
@@ -55,6 +57,10 @@ class StorageScheme:
     # such a config to the linears that it fuses in each family's own way, and often not at all.
     kept_for: tuple[str, ...] = ()
 
+    # These two replace the format's, where the config asks for other activations with the same weights.
+    activations: Activations | None = None
+    activation_coding: Coding | None = None
+
     # These four are for a scheme to which a config hands its routed experts, while the linears have another.
     beside: tuple[str, ...] = ()  # the linears' formats beside which moeconv writes it
     mtp_format: str | None = None  # of the experts in MTP layers, if that is another
@@ -80,6 +86,18 @@ class StorageScheme:
     def format(self) -> Format:
         fmt = all_formats()[self.format_name]
         return _reordered(fmt) if self.reordered else fmt
+
+    @property
+    def served_format(self) -> Format:
+        """The format, with the activations that the config asks for."""
+        if self.activations is None:
+            return self.format
+        return replace(self.format, activations=self.activations, activation_coding=self.activation_coding)
+
+    @property
+    def largest_input(self) -> float:
+        """The largest activation that an input scale of 1 holds."""
+        return (self.served_format.activation_coding or self.format.coding).largest
 
     @property
     def label(self) -> str:

@@ -32,6 +32,9 @@ class CompatibilityTable:
         faults = findings.stopping(engine.name)
         if faults and verdict is not Verdict.REFUSES:
             verdict, note = Verdict.REFUSES, ", ".join(dict.fromkeys(faults))
+        if verdict is Verdict.LOADS:
+            rules = [engine.scheme_rule(scheme) for scheme in self._compatibility.schemes]
+            note = "; ".join(rule.caveat for rule in rules if rule.caveat)
         sizes = []
         if verdict is Verdict.LOADS:
             sizes = [size for size in TP_SIZES if self._compatibility.on_ranks(engine, arch, size).verdict is verdict]

@@ -50,7 +50,7 @@ class _InputScales:
     @property
     def ranges(self) -> Tensor:
         """The largest activation that each scale can hold."""
-        return self.values * self.scheme.format.coding.largest
+        return self.values * self.scheme.largest_input
 
     @property
     def are_calibrated(self) -> bool:
@@ -183,7 +183,7 @@ def _load_static_scales(model: Model, weights: list[StoredWeight]) -> _InputScal
     if not with_scale:
         return None
     scheme = with_scale[0].scheme
-    if scheme is None or scheme.format.activations != "static":
+    if scheme is None or scheme.served_format.activations != "static":
         return None
     loaded = [load_scalars(model.folder, [weight], "input_scale", CPU) for weight in with_scale]
     return _InputScales(

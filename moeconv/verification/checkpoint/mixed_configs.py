@@ -21,7 +21,7 @@ def check_mixed_config(model: Model, findings: Findings) -> None:
         declarations: _ByName | _ByTarget | _ByRule = _ByName(model, quantization)
     elif len(quantization.dialect.target_lists(quantization.config)) > 1:
         declarations = _ByTarget(quantization)
-    elif quantization.dialect.has_module_rules and len(quantization.schemes) > 1:
+    elif len(quantization.schemes) > 1:
         declarations = _ByRule(quantization)
     else:
         return

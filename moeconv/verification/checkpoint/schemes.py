@@ -46,7 +46,7 @@ def _engines_that_need_input_scales(model: Model) -> list[str] | None:
 def _check_input_scale(
     weight: StoredWeight, scheme: StorageScheme, engines: list[str] | None, findings: Findings
 ) -> None:
-    if scheme.format.activations == "static" and "input_scale" not in weight.parts:
+    if scheme.served_format.activations == "static" and "input_scale" not in weight.parts:
         separator = scheme.own_stack.separator if scheme.own_stack else "."
         name = weight.module + separator + scheme.suffixes["input_scale"]
         detail = f"{scheme.format_name} quantizes activations with a stored scale."

@@ -7,6 +7,7 @@ import json
 import os
 import shutil
 import struct
+from dataclasses import replace
 from unittest import mock
 
 from moeconv.conversion.planning.plan import with_side_files
@@ -42,7 +43,7 @@ def plan_in(scheme, model, recipe):
         return Verdict.LOADS if scheme in schemes else Verdict.REFUSES
 
     with mock.patch.object(Engine, "judge", judge):
-        return plan_quantization(model, recipe)
+        return plan_quantization(model, replace(recipe, dialect=scheme.dialect))
 
 
 def write_hollow(plan, folder):

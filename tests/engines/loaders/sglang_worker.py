@@ -56,9 +56,8 @@ def start():
 
     posing.pose_as_a_gpu()
     posing.stand_in_for_remote_configs()
-    compressed_tensors.CompressedTensorsConfig._check_scheme_supported = lambda self, min_capability, error=True: (
-        min_capability <= 90
-    )
+    for reader in (compressed_tensors.CompressedTensorsConfig, QUANTIZATION_METHODS["quark"]):
+        reader._check_scheme_supported = lambda self, min_capability, error=True: min_capability <= 90
     QUANTIZATION_METHODS["mxfp4"] = mxfp4.Mxfp4Config  # listed only when there is a device
     modelopt_quant.get_moe_runner_backend = lambda: MoeRunnerBackend.MARLIN
     rotary.get_rope_cpu = lambda *a, **k: torch.nn.Identity()  # has no weights
