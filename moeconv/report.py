@@ -141,6 +141,7 @@ class Support:
         note: Why it does not load, or what it needs.
         known: False if moeconv has no rule for this case. `loads` is then False too, which does not mean "no".
         kernel_names: The readable names of `kernels`.
+        flags: What the engine's command line needs on this generation.
     """
 
     engine: str
@@ -152,6 +153,7 @@ class Support:
     note: str = ""
     known: bool = True
     kernel_names: list[str] = field(default_factory=list)
+    flags: list[str] = field(default_factory=list)
 
 
 def compatibility_rows(table: list[Support]) -> tuple[list[list[str]], list[str]]:

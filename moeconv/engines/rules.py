@@ -53,6 +53,7 @@ class SchemeRule:
     # Under tensor parallelism, a rank's share of an MLP's width must be a multiple of this, and of the scheme's
     # groups. Without it, only one rank is known to work.
     share_multiple: int | None = None
+    splits_groups: bool = False  # it halves the groups of routed experts until they fit a rank, down to that multiple
     blackwell_share_multiple: int | None = None  # replaces it for gated routed experts, from sm100 on
     also_takes: tuple[str, ...] = ()  # other suffixes under which the engine finds the block scales
     needs_keys: tuple[str, ...] = ()  # of the quantization config, whatever their values
@@ -62,7 +63,6 @@ class SchemeRule:
     stops_fusion: bool = False  # no shared expert is loaded into a routed slot, whatever its format
     # Of "linears" and "experts", where it learns from the shards what is unquantized, unless the config lists modules.
     finds_unquantized: tuple[str, ...] = ()
-    splits_groups: bool = False  # it halves the groups of routed experts until they fit a rank's share
     takes_reordered: bool | None = None  # groups whose columns are not neighbours, as with GPTQ's `desc_act`
 
     def suits(self, family: str) -> bool:

@@ -23,3 +23,9 @@ def fuses_shared_expert(engine: Engine, model: Model, shared: MlpSpec, routed_sc
     if is_listed or model.stored(shared).format is None:
         return not (rule.heeds_skipped_shared_expert and engine.scheme_rule(routed_scheme).skip_stops_fusion)
     return True
+
+
+def spares_shared_expert(engine: Engine, model: Model, routed_scheme: StorageScheme) -> bool:
+    """Whether the engine is relied on to leave an unquantized shared expert out of the slots of such routed experts."""
+    heeds = engine.family_rule(model.family).heeds_skipped_shared_expert
+    return heeds and engine.scheme_rule(routed_scheme).spares_shared_expert

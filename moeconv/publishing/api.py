@@ -309,10 +309,12 @@ def _public_facts(
     paths = local_paths(report) if report else {}
     report = public_report(report, repo_id) if report else None
     verification = without_local_paths(verification, paths)
-    loading = {cell.engine for cell in verification.compatibility if cell.loads and cell.engine in SERVING_ENGINES}
+    cells = [cell for cell in verification.compatibility if cell.loads and cell.engine in SERVING_ENGINES]
+    loading = {cell.engine: cell.flags for cell in reversed(cells)}  # the flags of the oldest GPU that serves it
     cache = stored_cache(subject)
     config = subject.quantization.config if subject.quantization else {}
-    flags = {name: cache_rules(name).flags(config, cached_attention(subject)) for name in sorted(loading)}
+    attention = cached_attention(subject)
+    flags = {name: [*loading[name], *cache_rules(name).flags(config, attention)] for name in sorted(loading)}
     return CardFacts(
         repo=repo_id,
         base_model=base_model,

@@ -6,12 +6,16 @@ from pathlib import Path
 from moeconv import MoeconvError
 from moeconv.conversion.planning.dialect_choice import Scope, choose_dialect
 from moeconv.engines.registry import DEFAULT_TARGETS, ENGINES
+from moeconv.engines.trials import trial_of
+from moeconv.engines.uses import PART_TITLES
 from moeconv.models.families.registry import known_families
 from moeconv.numerics.formats import target_formats
 
 PAGE = Path(__file__).parents[2] / "docs" / "models.md"
 _TABLE = re.compile(r"(?<=<!-- Begin census -->\n).*(?=<!-- End census -->)", re.DOTALL)
+_TRIED_TABLE = re.compile(r"(?<=<!-- Begin trials -->\n).*(?=<!-- End trials -->)", re.DOTALL)
 _FORMATS = ("fp8-block", "mxfp8", "nvfp4", "mxfp4")
+_TRIED_FORMATS = ("int4", "int4a8", "int8", "fp8-channel")
 _VERDICTS = ("ok", "with `--engine`", "not judged", "no")
 
 
@@ -68,6 +72,39 @@ def render(commands_cells):
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
 
+def _tried_cell(family, engine):
+    formats_by_verdict = {}
+    for fmt in _TRIED_FORMATS:
+        verdict = _verdict(family, engine, fmt)
+        refused = trial_of(engine, family.name, fmt).refuses
+        # The page says once that SGLang has no linears in int4a8.
+        if verdict == "ok" and refused and (engine, fmt) != ("sglang", "int4a8"):
+            verdict = f"not its {' or '.join(PART_TITLES[part] for part in refused)}"
+        formats_by_verdict.setdefault(verdict, []).append(fmt)
+    if len(formats_by_verdict) == 1:
+        return next(iter(formats_by_verdict))
+    others = [f"{', '.join(formats)}: {verdict}" for verdict, formats in formats_by_verdict.items() if verdict != "ok"]
+    return "; ".join(["ok", *others] if "ok" in formats_by_verdict else others)
+
+
+def render_trials():
+    """Returns the table of the formats that are tried family by family. Families with the same cells share a row."""
+    names_by_cells = {}
+    for name, family in known_families().items():
+        if any(trial_of(engine, name, fmt).loads for engine in DEFAULT_TARGETS for fmt in _TRIED_FORMATS):
+            cells = tuple(_tried_cell(family, engine) for engine in DEFAULT_TARGETS)
+            names_by_cells.setdefault(cells, []).append(f"`{name}`")
+    rows = [["`model_type`", *(ENGINES[engine].title for engine in DEFAULT_TARGETS)], ["---"] * 3]
+    rows += [
+        [", ".join(names), *cells] for cells, names in sorted(names_by_cells.items(), key=lambda row: -len(row[1]))
+    ]
+    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
+
+
+def read_trials_table():
+    return _TRIED_TABLE.search(PAGE.read_text())[0]
+
+
 def read_table():
     return _TABLE.search(PAGE.read_text())[0]
 
@@ -80,3 +117,4 @@ def write(commands_cells):
     """Families that have no new cell keep the one that the page has."""
     table = render(read_commands_cells() | commands_cells)
     PAGE.write_text(_TABLE.sub(lambda _: table, PAGE.read_text()))
+    PAGE.write_text(_TRIED_TABLE.sub(lambda _: render_trials(), PAGE.read_text()))

@@ -20,6 +20,7 @@ def test_the_page_has_every_family_and_todays_engine_rules():
     assert cells.keys() == known_families().keys() == {*FAMILIES, *ONLY_IN_ENGINES, *RENAMED, *NOT_RUN}
     assert {name for name, cell in cells.items() if "wrong" in cell or "not run" in cell} == set(NOT_RUN)
     assert page.render(cells) == page.read_table(), "Run python -m tests.census FOLDER --write."
+    assert page.render_trials() == page.read_trials_table(), "Run python -m tests.census FOLDER qwen3_moe --write."
 
 
 def test_a_wrong_output_shows(zoo, monkeypatch, tmp_path):

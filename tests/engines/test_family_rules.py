@@ -90,7 +90,10 @@ def test_the_default_dialect_is_one_that_both_engines_load(zoo):
 def test_an_engine_that_takes_other_formats_names_them(zoo, tmp_path):
     planned = plan(zoo("beam"), "mxfp8")
     assert "sglang" not in planned.serve_flags
-    assert any(warning.endswith("--engine sglang and one of these formats: nvfp4.") for warning in planned.warnings)
+    assert any(
+        warning.endswith("--engine sglang and one of these formats: fp8-channel, nvfp4.")
+        for warning in planned.warnings
+    )
     folder = write_hollow(plan(zoo("beam"), "nvfp4"), tmp_path / "output")
     cells = moeconv.verify(folder, headers_only=True).compatibility
     assert [cell.arch for cell in cells if cell.engine == "sglang" and cell.loads] == ["sm100", "sm120"]

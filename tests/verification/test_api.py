@@ -26,7 +26,7 @@ from tests.support.weights import FORMATS
 def test_our_output_is_valid(qwen, converted, fmt):
     result = moeconv.verify(converted(fmt), source=qwen, device="cpu")
     assert result.sound
-    assert warning_codes(result) <= {"tokenizer-missing", "unsupported"}
+    assert warning_codes(result) <= {"tokenizer-missing", "unsupported", "needs-flags"}
     ran = [(check.name, check.ran) for check in result.checks]
     assert ran == [("structure", True), ("values", True), ("source", True), ("kernel", False)]
     assert moeconv.verify(converted(fmt)).sound

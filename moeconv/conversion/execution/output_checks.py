@@ -37,7 +37,7 @@ if TYPE_CHECKING:
     from moeconv.verification.checks.weights import Describe
 
 # The serve command carries the flag that avoids the first, and the report records the source's dtype for the second.
-_SETTLED = ("shared-expert-fusion", "routing-bias-narrowed")
+_SETTLED = ("shared-expert-fusion", "wrong-without-flags", "routing-bias-narrowed")
 # Copying one file mends these afterwards, so they do not stop a conversion that may take hours.
 _SIDE_FILE_FAULTS = ("processor-missing", "file-damaged", "tokenizer-truncates", "tokens-beyond-embeddings")
 # Rare weights look like this with no mistake behind it, and a faithful conversion of them is allowed.

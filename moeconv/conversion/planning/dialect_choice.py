@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from moeconv.conversion.planning.selection import Assignment
+from moeconv.engines.obstacles import verdict_on_experts, why_experts_are_refused
 from moeconv.engines.registry import DEFAULT_TARGETS, ENGINES, SERVING_ENGINES
 from moeconv.engines.rules import Verdict
 from moeconv.errors import MoeconvError
@@ -30,12 +31,14 @@ class Scope:
 
     all_experts: bool = True
     linears: bool = False
+    any_experts: bool = True
 
     @classmethod
     def of(cls, assignments: list[Assignment]) -> "Scope":
         return cls(
             all_experts=all(assignment.format for assignment in assignments if assignment.fused.is_routed),
             linears=any(assignment.format for assignment in assignments if not assignment.fused.is_routed),
+            any_experts=any(assignment.format for assignment in assignments if assignment.fused.is_routed),
         )
 
 
@@ -43,7 +46,7 @@ def choose_dialect(
     formats: list[Format], family: Family, dialect: str | None, engine: str | None, scope: Scope
 ) -> DialectChoice:
     """Of the schemes that suit the `dialect` and the `engine`, the first that the most default targets take."""
-    choices = _possible_choices(formats, family, scope, dialect)
+    choices = _possible_choices(formats, family, scope, dialect, engine)
     suit_engine = [choice for choice in choices if engine is None or engine in choice.engines]
     for choice in suit_engine:
         if dialect in (None, choice.dialect):
@@ -52,8 +55,10 @@ def choose_dialect(
     wanted = " with ".join(fmt.name for fmt in formats)
     if dialect and DIALECTS[dialect].only_on_request:
         _require_written_in(dialect, formats)
+    causes = _causes(formats[0], family, engine if choices else None)
     if not choices:
-        raise MoeconvError(f"No engine loads {wanted} for {family.name} in any dialect. {_remedy(family)}")
+        remedy = f"Choose one of: {', '.join(usable_formats(family, None))}." if causes else _remedy(family)
+        raise MoeconvError(f"No engine loads {wanted} for {family.name} in any dialect. {causes}{remedy}")
     subject = f"{ENGINES[engine].title} does not load" if engine else "No engine loads"
     if suit_engine:
         raise MoeconvError(
@@ -66,7 +71,7 @@ def choose_dialect(
     remedy = f"Serve it with {' or '.join(other_engines)}"
     if usable := usable_formats(family, engine):
         remedy += f", or choose one of: {', '.join(usable)}"
-    raise MoeconvError(f"{subject} {wanted} for {family.name} in any dialect. {remedy}.")
+    raise MoeconvError(f"{subject} {wanted} for {family.name} in any dialect. {causes}{remedy}.")
 
 
 def _require_written_in(dialect: str, formats: list[Format]) -> None:
@@ -79,15 +84,25 @@ def _require_written_in(dialect: str, formats: list[Format]) -> None:
         )
 
 
+def _causes(fmt: Format, family: Family, engine: str | None) -> str:
+    """A sentence for each target that has an obstacle to such routed experts, with a space after it."""
+    sentences = []
+    for name in [engine] if engine else DEFAULT_TARGETS:
+        for scheme in _writable_schemes(fmt, family, Scope())[:1]:
+            if reason := why_experts_are_refused(ENGINES[name], family, scheme):
+                sentences.append(f"{ENGINES[name].title} {reason}. ")
+    return "".join(sentences)
+
+
 def _possible_choices(
-    formats: list[Format], family: Family, scope: Scope, named: str | None = None
+    formats: list[Format], family: Family, scope: Scope, named_dialect: str | None = None, engine: str | None = None
 ) -> list[DialectChoice]:
     main, *others = formats
     mixed = bool(others)
     choices = []
     for main_scheme in _writable_schemes(main, family, scope):
         dialect = main_scheme.dialect
-        if DIALECTS[dialect].only_on_request and dialect != named:
+        if DIALECTS[dialect].only_on_request and dialect != named_dialect:
             continue
         schemes = {main: main_scheme}
         for fmt in others:
@@ -96,13 +111,22 @@ def _possible_choices(
                 schemes[fmt] = in_dialect[0]
         if len(schemes) < len(formats) or (mixed and not DIALECTS[dialect].mixes_formats):
             continue
-        verdicts = {name: ENGINES[name].judge(family, schemes.values(), mixed) for name in SERVING_ENGINES}
+        # Nobody is pointed to a further engine for a scheme of which nothing at all is known there.
+        candidates = [name for name in SERVING_ENGINES if name in (*DEFAULT_TARGETS, engine, *main_scheme.engines)]
+        verdicts = {name: _verdict(name, family, list(schemes.values()), scope) for name in candidates}
         engines = [name for name, verdict in verdicts.items() if verdict is not Verdict.REFUSES]
         unknown = [name for name, verdict in verdicts.items() if verdict is Verdict.UNKNOWN]
         if engines:
             choices.append(DialectChoice(dialect, schemes, engines, unknown))
     # An engine of which nothing is known must not decide for a dialect that a default target refuses.
     return sorted(choices, key=lambda choice: -len(set(choice.engines) & set(DEFAULT_TARGETS)))
+
+
+def _verdict(name: str, family: Family, schemes: list[StorageScheme], scope: Scope) -> Verdict:
+    """The routed experts' main scheme is first."""
+    engine = ENGINES[name]
+    verdict = engine.judge(family, schemes, len(schemes) > 1)
+    return Verdict.worst([verdict, verdict_on_experts(engine, family, schemes[0])]) if scope.any_experts else verdict
 
 
 def usable_formats(family: Family, engine: str | None) -> list[str]:

@@ -150,7 +150,7 @@ def _judged(
 
 def _without_fusing_engines(model: Model, choice: DialectChoice) -> DialectChoice:
     """Such an engine would load the shared expert, in the linears' format, into a slot of the routed experts'."""
-    fusing = {engine.name for engine in engines_that_fuse_shared_experts(model, choice.engines)}
+    fusing = {engine.name for engine in engines_that_fuse_shared_experts(model, choice.engines, choice.main_scheme)}
     return _only_for(choice, set(choice.engines) - fusing)
 
 

@@ -197,7 +197,7 @@ def _decide_what_is_open(
 ) -> list[str]:
     """Give a format to the modules that the recipe does not name, where they need or have one. Returns warnings."""
     targets = [name for name in choice.engines if recipe.engine in (None, name)]
-    fusing = engines_that_fuse_shared_experts(model, targets)
+    fusing = engines_that_fuse_shared_experts(model, targets, choice.main_scheme)
     routed = routed_formats(assignments)
     follows_routed = False
     for assignment in assignments:

@@ -12,6 +12,8 @@ from moeconv.verification.checkpoint.findings import Findings
 
 GENERATIONS = (80, 89, 90, 100, 120)
 TP_SIZES = (1, 2, 4, 8, 16)
+# Each cell finds these faults for itself, because they may hold on some generations only.
+_BY_GENERATION = ("unsupported", "wrong-without-flags")
 
 
 class CompatibilityTable:
@@ -29,15 +31,18 @@ class CompatibilityTable:
     def _cell(self, engine: Engine, arch: int, kernels: list[Kernel], findings: Findings) -> Support:
         answer = self._compatibility.on_gpu(engine, arch)
         verdict, note = answer.verdict, answer.reason
-        faults = findings.stopping(engine.name)
+        if answer.flags:
+            note += f"; serve it with {' '.join(answer.flags)}"
+        faults = [code for code in findings.stopping(engine.name) if code not in _BY_GENERATION]
         if faults and verdict is not Verdict.REFUSES:
             verdict, note = Verdict.REFUSES, ", ".join(dict.fromkeys(faults))
         if verdict is Verdict.LOADS:
             rules = [engine.scheme_rule(scheme) for scheme in self._compatibility.schemes]
-            note = "; ".join(rule.caveat for rule in rules if rule.caveat)
+            note = "; ".join(filter(None, [note, *(rule.caveat for rule in rules)]))
         sizes = []
         if verdict is Verdict.LOADS:
-            sizes = [size for size in TP_SIZES if self._compatibility.on_ranks(engine, arch, size).verdict is verdict]
+            answers = {size: self._compatibility.on_ranks(engine, arch, size) for size in TP_SIZES}
+            sizes = [size for size, split in answers.items() if split.verdict is verdict and not split.flags]
         return Support(
             engine=engine.name,
             version=engine.version,
@@ -48,6 +53,7 @@ class CompatibilityTable:
             note=note,
             known=verdict is not Verdict.UNKNOWN,
             kernel_names=[kernel.name for kernel in kernels],
+            flags=list(answer.flags),
         )
 
     def _kernels(self, arch: int) -> list[Kernel]:

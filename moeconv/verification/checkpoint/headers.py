@@ -1,12 +1,13 @@
 """Runs every check that needs only the config and the headers."""
 
-from moeconv.engines.compatibility import Compatibility
+from dataclasses import replace
+
+from moeconv.engines.compatibility import Answer, Compatibility
 from moeconv.engines.engine import Engine
 from moeconv.engines.registry import DEFAULT_TARGETS, ENGINES, SERVING_ENGINES
 from moeconv.engines.rules import Verdict
 from moeconv.errors import Malformed
 from moeconv.models.model import Model
-from moeconv.storage.checkpoint import CONFIG
 from moeconv.verification.checkpoint.compatibility import CompatibilityTable
 from moeconv.verification.checkpoint.findings import Findings
 from moeconv.verification.checkpoint.joined import check_joined_formats
@@ -61,12 +62,18 @@ def _check_engine(
     engine: Engine, compatibility: Compatibility, arch: int | None, ranks: int, findings: Findings
 ) -> None:
     on_gpu = compatibility.on_gpu(engine, arch)
-    if on_gpu.verdict is Verdict.REFUSES:
-        findings.add("unsupported", CONFIG, f"{engine.title} {on_gpu.reason}.", [engine.name])
-        return
-    if on_gpu.verdict is Verdict.UNKNOWN:
-        findings.add("engine-unknown", CONFIG, f"{engine.title} {on_gpu.reason}.", [engine.name])
-    on_ranks = compatibility.on_ranks(engine, arch, ranks)
-    if on_ranks.verdict is not Verdict.LOADS:
-        code = "does-not-split" if on_ranks.verdict is Verdict.REFUSES else "engine-unknown"
-        findings.add(code, on_ranks.subject, on_ranks.reason, [engine.name])
+    _add_answer(engine, replace(on_gpu, reason=f"{engine.title} {on_gpu.reason}."), "unsupported", findings)
+    if on_gpu.verdict is not Verdict.REFUSES or on_gpu.flags:
+        _add_answer(engine, compatibility.on_ranks(engine, arch, ranks), "does-not-split", findings)
+
+
+def _add_answer(engine: Engine, answer: Answer, refusal_code: str, findings: Findings) -> None:
+    detail = answer.reason
+    if answer.flags:
+        detail += f" Serve it there with {' '.join(answer.flags)}."
+    if answer.verdict is Verdict.UNKNOWN:
+        findings.add("engine-unknown", answer.subject, detail, [engine.name])
+    elif answer.verdict is Verdict.REFUSES:
+        findings.add("wrong-without-flags" if answer.flags else refusal_code, answer.subject, detail, [engine.name])
+    elif answer.flags:
+        findings.add("needs-flags", answer.subject, detail, [engine.name])

@@ -60,7 +60,7 @@ def test_a_recipe_as_people_type_it(recipe):
     ("text", "message"),
     [
         ('atention = "same"', "the key 'atention' is unknown. Did you mean attention"),
-        ('dense = "int4"', "dense 'int4' is unknown"),
+        ('dense = "int3"', "dense 'int3' is unknown"),
         ('keep_first_layers = "one"', "keep_first_layers must be a whole number"),
         ("keep_first_layers = 2", "keep_first_layers leaves nothing"),
         ("version = 2", "version 2"),

@@ -34,6 +34,8 @@ EXPERT_PARAMETER = re.compile(r"(^|\.)w(13|2)_\w+$")
 KV_CACHE_SCALE = re.compile(r"(q|k|v|prob)_(scale|zero_point)")
 # SGLang allocates a last norm for MiniMax-M3's tower, and a scale for ZAYA's first router. It applies neither.
 NEVER_USED = re.compile(r"vision_model\.post_layernorm\.|layers\.1\.zaya_block\.router\.router_states_scale")
+# vLLM pads this matrix of Kimi-K3 with rows whose outputs it drops, and leaves their scales unwritten.
+PADDED = re.compile(r"\.in_proj_qkvgfab\.weight_scale$")
 TOWER = re.compile(r"vision|visual|audio|vit\.")
 NEEDS_HARDWARE = re.compile(r"cuda|gpu|kernel|platform|capability|triton|MagicMock|allocate memory", re.I)
 FIRST_PART = {
@@ -144,7 +146,7 @@ def unwritten(model, engine):
             if experts := experts_with_gaps(marked, name, *engine.sizes(module)):
                 yield f"{path} (expert {listing(experts)})"
         # One byte can equal the marker by chance; a row of them, or a wider element, does not.
-        elif (marked.all(-1) if parameter.element_size() == 1 else marked).any():
+        elif (marked.all(-1) if parameter.element_size() == 1 else marked).any() and not PADDED.search(path):
             yield f"{path} (in part)"
 
 

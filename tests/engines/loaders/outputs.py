@@ -14,6 +14,7 @@ from moeconv.conversion.planning.plan import with_side_files
 from moeconv.conversion.planning.quantization import plan_quantization
 from moeconv.conversion.recipe import Recipe
 from moeconv.engines.engine import Engine
+from moeconv.engines.obstacles import find_obstacles
 from moeconv.engines.rules import Verdict
 from moeconv.models.dialects.scheme import schemes_of
 from moeconv.numerics.formats import all_formats, target_formats
@@ -42,7 +43,14 @@ def plan_in(scheme, model, recipe):
     def judge(engine, family, schemes, mixed=False):
         return Verdict.LOADS if scheme in schemes else Verdict.REFUSES
 
-    with mock.patch.object(Engine, "judge", judge):
+    def only_flags(*arguments):
+        return [obstacle for obstacle in find_obstacles(*arguments) if obstacle.limit.flags]
+
+    with (
+        mock.patch.object(Engine, "judge", judge),
+        mock.patch("moeconv.conversion.planning.dialect_choice.verdict_on_experts", return_value=Verdict.LOADS),
+        mock.patch("moeconv.conversion.planning.serving.find_obstacles", only_flags),
+    ):
         return plan_quantization(model, replace(recipe, dialect=scheme.dialect))
 
 

@@ -92,7 +92,8 @@ def shared_experts_on_a_gpu(flags):
 
 def build(folder, flags):
     global config, shared_experts
-    config = ModelConfig(model_path=folder, dtype="bfloat16", trust_remote_code=False)
+    method = flags[flags.index("--quantization") + 1] if "--quantization" in flags else None
+    config = ModelConfig(model_path=folder, dtype="bfloat16", trust_remote_code=False, quantization=method)
     register(config.hf_config.architectures[0])
     posing.replace_where_imported(NOT_WITHOUT_A_GPU)
     shared_experts = shared_experts_on_a_gpu(flags)
@@ -113,7 +114,12 @@ def load(model, watch):
 
 
 def optional(module, name):
-    """NVFP4 activation scales default to 1; MXFP4 gives zero biases to experts that have none."""
+    """NVFP4 activation scales default to 1; MXFP4 gives zero biases to experts that have none.
+
+    INT4 experts get room for an order of columns, which SGLang empties after the load unless the config has one.
+    """
+    if name.endswith(("_weight_g_idx", "_g_idx_sort_indices")):
+        return getattr(getattr(module, "scheme", None), "actorder", "group") != "group"
     if isinstance(getattr(module, "quant_method", None), modelopt_quant.ModelOptNvFp4FusedMoEMethod):
         return name.endswith("input_scale")
     return name.endswith("_weight_bias") and not getattr(module, "with_bias", True)

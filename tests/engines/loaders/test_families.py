@@ -69,7 +69,8 @@ def test_the_rules_say_what_the_loaders_do(loaders, name, model, tmp_path):
 
         for scheme, recipe in recipes(model.family).items():
             promise = engine.judge(model.family, [scheme])
-            if promise in checked and engine.scheme_rule(scheme).loads:
+            scheme_rule = engine.scheme_rule(scheme)
+            if promise in checked and scheme_rule.loads and not scheme_rule.trial:  # test_trials.py has the others
                 plan = plan_in(scheme, model, recipe)
                 folder = write_hollow(plan, tmp_path / engine.name / title(scheme))
                 expect(engine, title(scheme), folder, promise is Verdict.LOADS, plan.serve_flags[engine.name])

@@ -56,7 +56,7 @@ from vllm import distributed
 from vllm.config import ModelConfig, VllmConfig, set_current_vllm_config
 from vllm.model_executor.kernels.linear import LinearKernelOracle
 from vllm.model_executor.layers.fused_moe.experts.marlin_moe import MarlinExperts
-from vllm.model_executor.layers.fused_moe.oracle import fp8, mxfp4, nvfp4
+from vllm.model_executor.layers.fused_moe.oracle import fp8, mxfp4, nvfp4, w4a8
 from vllm.model_executor.model_loader import get_model_loader
 from vllm.model_executor.model_loader.utils import get_model_cls, initialize_model
 from vllm.model_executor.models import registry
@@ -78,13 +78,14 @@ NOT_WITHOUT_A_GPU = {
 def stub_kernel_choice():
     """No kernel is usable here, so name a backend without asking whether it could run."""
     importlib.import_module(QUANTIZATION).get_quantization_config("fp8")  # imports the methods
-    for scheme in ("w8a8_fp8", "w8a8_mxfp8", "w4a4_mxfp4", "w4a4_nvfp4"):
+    for scheme in ("w8a8_fp8", "w8a8_mxfp8", "w4a4_mxfp4", "w4a4_nvfp4", "w4a8_fp8"):
         moe = "compressed_tensors_moe"
         importlib.import_module(f"{QUANTIZATION}.compressed_tensors.{moe}.{moe}_{scheme}")
     backends = {
         "nvfp4": nvfp4.NvFp4MoeBackend.MARLIN,
         "mxfp4": mxfp4.Mxfp4MoeBackend.MARLIN,
         "fp8": fp8.Fp8MoeBackend.TRITON,
+        "w4a8": w4a8.W4A8MoeBackend.CUTLASS,
     }
     for module in [m for name, m in sys.modules.items() if name.startswith(QUANTIZATION)]:
         for name in list(vars(module)):
@@ -95,8 +96,30 @@ def stub_kernel_choice():
     LinearKernelOracle.maybe_skip_for_requantization_source = staticmethod(lambda: True)
 
 
+class AnyWidth(int):
+    """A width that passes for a multiple of anything."""
+
+    def __mod__(self, multiple):
+        return 0
+
+
+def allow_narrow_w4a8_experts():
+    """Our tiny experts are narrower than vLLM allows in W4A8. The flag `--any-width` lets their names be judged."""
+    moe = "compressed_tensors_moe"
+    method = sys.modules[f"{QUANTIZATION}.compressed_tensors.{moe}.{moe}_w4a8_fp8"].CompressedTensorsW4A8Fp8MoEMethod
+    create_weights = method.create_weights
+
+    def create(self, **arguments):
+        for size in ("hidden_size", "intermediate_size_per_partition") if takes_any_width else ():
+            arguments[size] = AnyWidth(arguments[size])
+        create_weights(self, **arguments)
+
+    method.create_weights = create
+
+
 def build(folder, flags):
-    global config
+    global config, takes_any_width
+    takes_any_width = "--any-width" in flags
     config = VllmConfig(
         model_config=ModelConfig(model=folder, dtype="bfloat16", skip_tokenizer_init=True, enforce_eager=True)
     )
@@ -141,6 +164,7 @@ def sizes(experts):
 
 
 stub_kernel_choice()
+allow_narrow_w4a8_experts()
 FlashAttnPrefillBackend.supports_mla_dimensions = classmethod(lambda cls, dimensions: True)
 has_flashinfer()  # vLLM remembers the no, and so chooses none of its kernels
 sys.meta_path.append(posing.Absent("flashinfer", "cutlass", "cuda", "quack"))
