@@ -191,3 +191,20 @@ def test_a_config_that_is_kept_gains_and_loses_the_declaration(published, tmp_pa
         "kv_cache_quant_algo": "FP8"
     }
     assert moeconv.inspect(tmp_path / "without").kv_cache is None
+
+
+def test_quark_declares_the_outputs_of_two_projections(converted, tmp_path):
+    plain = converted("mxfp4", dialect="compressed-tensors")
+    source = with_cache(plain, tmp_path / "in", scales_named("{0}_scale", (1,)), kv_cache_scheme=COMPRESSED_FP8)
+    report = moeconv.convert(source, tmp_path / "quark", dialect="quark")
+    config = quantization_config(tmp_path / "quark")
+    assert config["export"]["kv_cache_group"] == list(config["layer_quant_config"]) == ["*k_proj", "*v_proj"]
+    assert config["layer_quant_config"]["*k_proj"]["output_tensors"]["dtype"] == "fp8_e4m3"
+    assert_same_tensors(cache_tensors(tmp_path / "quark"), scales_named("{0}_proj.output_scale"))
+    assert flagged(report).keys() == report.serve.keys() and moeconv.verify(tmp_path / "quark", source=source).sound
+
+    moeconv.convert(tmp_path / "quark", tmp_path / "back", dialect="compressed-tensors")
+    assert_same_tensors(load(tmp_path / "back"), load(source))
+    assert quantization_config(tmp_path / "back") == quantization_config(source)
+    moeconv.convert(tmp_path / "quark", tmp_path / "without", dialect="quark", kv_cache="bf16")
+    assert moeconv.inspect(tmp_path / "without").kv_cache is None and not cache_tensors(tmp_path / "without")
