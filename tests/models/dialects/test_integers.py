@@ -161,8 +161,9 @@ def test_convert_changes_only_the_packing(small, form, name, tmp_path):
     assert_holds(tmp_path / "out", values)
 
 
-def test_convert_packs_llm_compressors_w4afp8(form, tmp_path):
-    folder, values = form("int4a8 compressed-tensors")
+def test_convert_packs_llm_compressors_w4afp8(tmp_path):
+    config, store, _ = FORMS["int4a8 compressed-tensors"]
+    folder, values = write(make_qwen(tmp_path / "source", intermediate=256), tmp_path / "model", config, store)
     moeconv.convert(folder, tmp_path / "out", dialect="compressed-tensors")
     assert quantization_config(tmp_path / "out")["format"] == "pack-quantized"
     assert_holds(tmp_path / "out", values)
