@@ -28,10 +28,12 @@ class Limit:
     least_arch: int | None = None
     most_arch: int | None = None
     families: tuple[str, ...] = ()
+    except_families: tuple[str, ...] = ()
     activations: tuple[ActivationKind, ...] = ()
     weighs_input: bool = False  # the router's weight multiplies an expert's input
     # Globs. The checkpoint has another scheme than these. Unquantized routed experts count, as "bf16 none".
     beside_other_than: tuple[str, ...] = ()
+    in_a_mix: bool = False  # the checkpoint has several formats, so its config names modules
     # The hidden size is no multiple of the first, or a rank's share of the width is none of the second.
     hidden_multiple: int = 1
     share_multiple: int = 1
@@ -47,11 +49,13 @@ class Limit:
         """Whatever the GPU is."""
         if use.part not in self.parts or not matches(use.label, self.schemes):
             return False
-        if self.families and family.name not in self.families:
+        if family.name in self.except_families or (self.families and family.name not in self.families):
             return False
         if self.activations and use.activation not in self.activations:
             return False
         if self.weighs_input and not family.routing.weighs_input:
+            return False
+        if self.in_a_mix and len({other.label for other in all_uses if other.scheme}) == 1:
             return False
         if self.beside_other_than:
             labels = [other.label for other in all_uses if other.scheme or other.part == "experts"]

@@ -56,7 +56,7 @@ def test_every_limit_is_about_a_scheme_and_families_that_exist():
     for name in ENGINES:
         for limit in limits.limits_of(name):
             assert any(matches(scheme.label, limit.schemes) for scheme in SCHEMES), limit.reason
-            assert set(limit.families) <= known_families().keys()
+            assert {*limit.families, *limit.except_families} <= known_families().keys()
 
 
 def test_every_trial_is_of_a_family_and_a_scheme_that_refer_to_it():
@@ -153,6 +153,12 @@ def test_sglang_mixes_int4_experts_only_with_int4(qwen, written):
     with pytest.raises(MoeconvError, match="SGLang takes experts of packed integers only if"):
         plan(qwen, "int4", attention="fp8-channel", engine="sglang")
     assert "unsupported" in found(written(qwen, "int4", attention="fp8-channel"), "sglang")
+
+
+def test_linears_in_a_mix_are_unknown_in_sglang_for_most_families(family, written):
+    source = family("glm4_moe")[0]
+    assert found(written(source, "fp8-channel", attention="same"), "sglang") == {}
+    assert list(found(written(source, "fp8-channel", attention="int4"), "sglang")) == ["engine-unknown"]
 
 
 @pytest.mark.parametrize(("hidden", "width", "fits"), [(256, 512, True), (256, 384, False), (384, 256, False)])

@@ -59,7 +59,7 @@ class Reads(TorchDispatchMode):
 
     def __init__(self, model):
         super().__init__()
-        self.left, self.unread, self.stretched, self.narrowed = {}, {}, [], []
+        self.left, self.unread, self.stretched, self.narrowed, self.truncated = {}, {}, [], [], []
         self.experts = {address(p) for n, p in model.named_parameters() if EXPERT_PARAMETER.search(n)}
 
     def watch(self, stream):
@@ -81,6 +81,8 @@ class Reads(TorchDispatchMode):
                     self.stretched.append(name)
                 if value.dtype == torch.bfloat16 and result_dtype(op, args, kwargs) == torch.float8_e4m3fn:
                     self.narrowed.append(name)
+                if value.dtype == torch.float8_e4m3fn and result_dtype(op, args, kwargs) == torch.int8:
+                    self.truncated.append(name)
                 self.left[name] -= value.numel()
                 if self.left[name] <= 0:
                     del self.unread[address(value)]
@@ -259,6 +261,7 @@ def judge(folder, flags, engine):
         "never written": list(unwritten(model, engine)),
         "too small, so broadcast": reads.stretched,
         "cast to FP8 without a scale": list(dict.fromkeys(reads.narrowed)),
+        "FP8 cast to integers": list(dict.fromkeys(reads.truncated)),
         "not consumed": sorted(name for name in unread if not may_be_skipped(name, config)),
     }
     reasons = [f"{what}: {listing(names)}" for what, names in problems.items() if names]

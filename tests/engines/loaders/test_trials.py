@@ -28,7 +28,8 @@ RECIPES = {
     "int4 with fp8-channel attention": {"format": "int4", "attention": "fp8-channel"},
     "int8 with fp8-channel attention": {"format": "int8", "attention": "fp8-channel"},
     "fp8-channel with int4 attention": {"format": "fp8-channel", "attention": "int4"},
-    "fp8-channel with int8 attention": {"format": "fp8-channel", "attention": "int8"},
+    "fp8-channel with int8 linears": {"format": "fp8-channel", "attention": "int8", "dense": "int8"},
+    "fp8-channel with an int4 shared expert": {"format": "fp8-channel", "shared_experts": "int4"},
 }
 
 
@@ -44,6 +45,8 @@ def test_verify_predicts_the_loader_on_mixes_and_other_groups(loaders, zoo, engi
     model = open_model(write_source(zoo, family, tmp_path / "source"))
     wrong = {}
     for name, keys in RECIPES.items():
+        if "keep_last_layers" in keys and len(model.routed) == 1:
+            continue
         plan = plan_in(schemes_of(target_formats()[keys["format"]])[0], model, Recipe(**keys))
         folder = write_hollow(plan, tmp_path / name)
         flags = plan.serve_flags[engine]
