@@ -59,7 +59,10 @@ class SchemeRule:
     needs_keys: tuple[str, ...] = ()  # of the quantization config, whatever their values
     builds_mtp_unquantized: bool = False  # whatever the config says of those layers
     skip_stops_fusion: bool = False  # a shared expert in the skip list is then not loaded into a routed slot
-    spares_shared_expert: bool = False  # moeconv relies on that, and so does not quantize a shared expert unasked
+    compares_shared_expert: bool = False  # one to which the config gives another format counts as skipped
+    spares_shared_expert: bool = (
+        False  # moeconv relies on the skip list, and so does not quantize a shared expert unasked
+    )
     stops_fusion: bool = False  # no shared expert is loaded into a routed slot, whatever its format
     # Of "linears" and "experts", where it learns from the shards what is unquantized, unless the config lists modules.
     finds_unquantized: tuple[str, ...] = ()

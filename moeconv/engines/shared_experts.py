@@ -20,7 +20,7 @@ def fuses_shared_expert(engine: Engine, model: Model, shared: MlpSpec, routed_sc
             return not engine.skip_list_view(quantization).skips(name.replace("{shared}", shared.module))
     # Where a config lists each module's format, the engines compare the shared expert's with the routed ones'.
     is_listed = quantization.dialect.listed_modules(quantization.config) is not None
-    if is_listed or model.stored(shared).format is None:
+    if is_listed or engine.scheme_rule(routed_scheme).compares_shared_expert or model.stored(shared).format is None:
         return not (rule.heeds_skipped_shared_expert and engine.scheme_rule(routed_scheme).skip_stops_fusion)
     return True
 

@@ -22,6 +22,7 @@ _REWRITTEN = {"hf_quant_config.json", REPORT, REPORT_PAGE, EVALUATION, UNPACK_RE
 # These describe the source's weights, and would contradict the new ones.
 _STALE = {
     *_REWRITTEN,
+    "quant_cfg.json",
     "quantization_config.json",
     "quantize_config.json",
     "recipe.yaml",

@@ -39,6 +39,7 @@ class Release:
         """The tensors that are no part of a quantized weight."""
         modules = {name.removesuffix(".weight") for name in self.values}
         modules |= {module.rpartition(".")[0] for module in modules if ".shard_" in module}
+        modules |= {name.removesuffix(".input_scale") for name in self.matching(r"\.input_scale$")}
         return {name: tensor for name, tensor in self.tensors.items() if name.rpartition(".")[0] not in modules}
 
     def rename(self, pattern, replacement):

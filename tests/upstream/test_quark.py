@@ -7,7 +7,7 @@ import moeconv
 from moeconv.models.model import open_model
 from moeconv.numerics.activations import round_activations
 from tests.support.checkpoints import EXPERT, load, quantization_config
-from tests.support.findings import fault_codes
+from tests.support.findings import fault_codes, warning_codes
 from tests.support.weights import gaussian
 
 quark = pytest.importorskip("quark.torch")
@@ -29,7 +29,7 @@ def export(source, folder, **settings):
     """Returns the values with which Quark's own quantized model computes."""
     quantizer = quark.ModelQuantizer(quark.LLMTemplate.get("qwen3_moe").get_config(**settings))
     ids = torch.randint(8, 64, (4, 32), generator=torch.Generator().manual_seed(0))
-    model = quantizer.quantize_model(prepared(source), [ids])
+    model = quantizer.quantize_model(prepared(source), torch.utils.data.DataLoader(ids, batch_size=len(ids)))
     with torch.no_grad():
         linears = {name: model.get_submodule(name) for name in MODULES}
         values = {name: linear.get_quant_weight(linear.weight).clone() for name, linear in linears.items()}
@@ -57,6 +57,14 @@ def test_an_export_decodes_to_quarks_values(family, settings, tmp_path):
     decoded = load(tmp_path / "bf16")
     for name, values in expected.items():
         assert torch.equal(decoded[f"{name}.weight"], values), name
+
+
+def test_smoothing_is_no_fault(family, tmp_path):
+    source = family("qwen3_moe")[0]
+    export(source, tmp_path, scheme="ptpc_fp8", algorithm="autosmoothquant")
+    verification = moeconv.verify(tmp_path, source=source, device="cpu")
+    assert not fault_codes(verification)
+    assert "scales-folded" in warning_codes(verification)
 
 
 @pytest.mark.parametrize(("scheme", "word"), [("int4_wo_32", "int4"), ("nvfp4", "fp4"), ("mxfp6_e2m3", "fp6_e2m3")])

@@ -65,6 +65,10 @@ class Dialect(ABC):
         """The kinds of quantization that the config names, and that none of the declared schemes is."""
         return []
 
+    def unread_tensors(self, tensors: Mapping[str, TensorInfo]) -> str | None:
+        """The start of a sentence, if the tool has stored tensors in a way that moeconv does not read."""
+        return None
+
     def extra_files(self, config: Config, contents: Contents) -> dict[str, Config]:
         """The JSON files that the dialect has beside `config.json`, by name."""
         return {}

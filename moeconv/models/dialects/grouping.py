@@ -25,8 +25,6 @@ _QUANTIZED_ENDINGS = (
     ".qweight",
     ".qzeros",
 )
-# Quark stores such a matrix beside a linear, or once for all as `shared_input_rotation_<size>`.
-_ONLINE_ROTATION = "input_rotation"
 _EXPERT_NUMBER = re.compile(r"(?<=\.experts\.)\d+")
 
 # From a module and a scheme to whether the config gives the one the other.
@@ -72,10 +70,10 @@ def unread_form(
     with_children = [name for name in tensors if f"{name}.scale" in tensors and name not in read]
     if with_children:
         return f"{listing(with_children)} is quantized in a layout of the model's own"
-    if rotations := [name for name in tensors if _ONLINE_ROTATION in name]:
-        return f"{listing(rotations)} is a rotation that must run at inference"
     if quantization is None:
         return None
+    if reason := quantization.dialect.unread_tensors(tensors):
+        return reason
     kinds = quantization.unread_kinds
     if kinds and (grouping.leftovers or any(map(_may_be_misread, grouping.weights.values()))):
         return f"Some weights are quantized as {listing(kinds):.200}"

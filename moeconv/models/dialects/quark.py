@@ -1,16 +1,20 @@
 """AMD Quark's export. Its config describes a module's weights and its inputs apart, so any two kinds may meet."""
 
+import re
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import cache
 from typing import Any
 
+from moeconv.errors import listing
 from moeconv.models.dialects.dialect import Config, Contents, Dialect, tables, unknown_keys
 from moeconv.models.dialects.quark_tensors import TENSOR_KEYS, Inputs, described, inputs_of, weight_coding, written
 from moeconv.models.dialects.scheme import StorageScheme, schemes_in
 from moeconv.models.fusions import known_fusions
 from moeconv.numerics.formats import Coding
+from moeconv.storage.header import FLOAT_DTYPES, TensorInfo
 
 _REAL = "real_quantized"  # the other `weight_format` keeps the weights in 16 bits, beside their scales
 _LAYER_KEYS = ("input_tensors", "target_device", "weight")
@@ -19,6 +23,10 @@ _ROTATION = "rotation"
 # These only choose the codes, or fold scales and rotations into neighbouring tensors.
 _ALGORITHMS = ("autoround", "autosmoothquant", "awq", "gptaq", "gptq", "qronos", _ROTATION, "smooth")
 _ONLINE_ROTATIONS = ("online_r1_rotation", "r3", "r4")
+# Such a matrix stands beside a linear, or once for all as `shared_input_rotation_<size>`.
+_ROTATION_TENSOR = "input_rotation"
+# Quark keeps GPT-OSS's experts so, and the engines load them.
+_JOINED_EXPERTS = re.compile(r"\.experts\.(\d+\.)?gate_up_proj(\.weight)?$")
 
 
 class Quark(Dialect):
@@ -64,6 +72,14 @@ class Quark(Dialect):
             return [f"weight_format {form}"]
         layers = [layer for layer in _layers(config) if layer.get("weight") or layer.get("input_tensors")]
         return list(dict.fromkeys(_kind(layer) for layer in layers if _scheme_of(layer) not in declared))
+
+    def unread_tensors(self, tensors: Mapping[str, TensorInfo]) -> str | None:
+        if rotations := [name for name in tensors if _ROTATION_TENSOR in name]:
+            return f"{listing(rotations)} is a rotation that must run at inference"
+        codes = (name for name, tensor in tensors.items() if tensor.dtype not in FLOAT_DTYPES)
+        if joined := [name for name in codes if _JOINED_EXPERTS.search(name)]:
+            return f"{listing(joined)} has gate and up in one matrix, in a layout of Quark's own"
+        return None
 
     def unknown_settings(self, config: Config) -> list[str]:
         # The tensors of an unread kind may look just like those of one that is read.

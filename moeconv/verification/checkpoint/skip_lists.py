@@ -34,6 +34,9 @@ def check_skip_lists(model: Model, engines: list[Engine], findings: Findings) ->
     affected: dict[tuple[str, str], list[str]] = defaultdict(list)  # by finding code and module
     for engine in engines:
         prediction = _Prediction(model, model.quantization, engine)
+        has_rule = all(engine.scheme_rule(scheme).loads is not None for scheme in model.quantization.schemes)
+        if not (has_rule or prediction.view.reader or model.quantization.dialect.has_module_rules):
+            continue  # It is not known how this engine reads the config.
         mismatches = prediction.mismatches(linears)
         if prediction.view.reader and prediction.view.reader.needs_targets:
             detail = "It is neither ignored nor any group's target."

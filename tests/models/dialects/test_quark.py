@@ -241,6 +241,16 @@ def test_another_type_is_named_and_is_no_fault(ours, settings, word, tmp_path):
         moeconv.verify(edited(ours, tmp_path, config=declare(**settings)))
 
 
+def test_experts_with_gate_and_up_in_one_matrix_are_no_fault(ours, tmp_path):
+    def join(tensors):
+        for name in [name for name in tensors if ".gate_proj." in name]:
+            up = tensors.pop(name.replace("gate_proj", "up_proj"))
+            tensors[name.replace("gate_proj", "gate_up_proj")] = torch.cat([tensors.pop(name), up])
+
+    with pytest.raises(MoeconvError, match=r"gate and up in one matrix.* cannot read"):
+        moeconv.verify(edited(ours, tmp_path, join))
+
+
 _KEYS = (*Quark.keys, *TENSOR_KEYS, "weight", "input_tensors", "kv_cache_group", "weight_format", "name", "*")
 _ANY_JSON = st.recursive(
     st.sampled_from([None, True, 0, 32, "fp4", "per_group", "[", MXFP4, W4A4]),

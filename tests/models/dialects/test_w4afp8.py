@@ -7,7 +7,7 @@ import moeconv
 from moeconv import MoeconvError
 from moeconv.models.model import open_model
 from tests.support.checkpoints import EXPERT, assert_same_tensors, decode, load, qwen_config, qwen_tensors
-from tests.support.findings import fault_codes
+from tests.support.findings import fault_codes, warning_codes
 from tests.support.other_dialects import INPUT_SCALE
 from tests.support.published import unquantized_linears, w4afp8
 from tests.support.releases import Release
@@ -38,12 +38,19 @@ def test_it_is_sound_and_decodes_to_its_values(release, settings, tmp_path):
     folder = (in_modelopts_file(release, settings) if settings else release).save(tmp_path / "source")
     assert (moeconv.inspect(folder).dialect, open_model(folder).formats) == ("w4afp8", ["fp8-block", "int4a8"])
     moeconv.dequantize(folder, tmp_path / "bf16", device="cpu")
-    expected = {name: tensor for name, tensor in release.unquantized().items() if "input_scale" not in name}
-    expected |= {name: values.bfloat16() for name, values in release.values.items()}
+    expected = release.unquantized() | {name: values.bfloat16() for name, values in release.values.items()}
     assert_same_tensors(load(tmp_path / "bf16"), expected)
     assert not fault_codes(moeconv.verify(folder, source=tmp_path / "bf16", engine="sglang"))
     in_vllm = fault_codes(moeconv.verify(folder, engine="vllm", headers_only=True))
     assert in_vllm == ({"unsupported"} if settings else set())
+
+
+def test_convert_leaves_the_files_of_the_other_spelling_behind(release, tmp_path):
+    in_modelopts_file(release).files["quant_cfg.json"] = MIX | {"quantized_layers": LAYERS}
+    source = release.save(tmp_path / "source")
+    assert "wrongly-skipped" not in warning_codes(moeconv.verify(source, headers_only=True))
+    moeconv.convert(source, tmp_path / "moved", engine="vllm")
+    assert not list((tmp_path / "moved").glob("*quant*"))
 
 
 def test_known_codes(release, tmp_path):
