@@ -1,10 +1,12 @@
 """Our output through vLLM's and SGLang's own loaders. test_families.py has every family's rules."""
 
+import shlex
 from contextlib import suppress
 
 import pytest
 
 import moeconv
+from moeconv.engines.registry import ENGINES as ALL_ENGINES
 from tests.support.checkpoints import EXPERT, edited, read_json
 from tests.support.families import SETTINGS
 from tests.support.static_fp8 import make_static
@@ -34,7 +36,8 @@ def failures(loaders, engine, folders):
     unexpected = {}
     for label, folder in folders.items():
         if command := read_json(folder, "moeconv-report.json")["serve"].get(engine):
-            verdict = loaders[engine].verdict(folder, [word for word in command.split() if word.startswith("--")])
+            _, *flags = shlex.split(command.removeprefix(ALL_ENGINES[engine].serve_prefix))
+            verdict = loaders[engine].verdict(folder, flags)
             print(f"{engine:7}{label}: {verdict[:230]}")
             if not verdict.startswith("ok"):
                 unexpected[label] = verdict
@@ -43,7 +46,8 @@ def failures(loaders, engine, folders):
 
 @pytest.mark.parametrize("engine", ENGINES)
 def test_every_format_as_it_is_written(loaders, converted, engine):
-    assert not failures(loaders, engine, {fmt: converted(fmt, "qwen3_moe", engine=engine) for fmt in FORMATS})
+    formats = [fmt for fmt in FORMATS if (engine, fmt) != ("vllm", "int4a8")]  # these experts are too narrow for that
+    assert not failures(loaders, engine, {fmt: converted(fmt, "qwen3_moe", engine=engine) for fmt in formats})
 
 
 @pytest.mark.parametrize("engine", ENGINES)
