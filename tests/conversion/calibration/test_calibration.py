@@ -149,16 +149,17 @@ def test_static_fp8_has_measured_scales_with_headroom(speaking, family, texts, t
     assert len(scales) == 9 and all(1.5 < scale * 448 / peaks[0] < 3 for scale in scales.values())
 
 
-@pytest.mark.parametrize(("fmt", "wider"), [("nvfp4", "fp8-static"), ("int4", "fp8-static")])
-def test_target_bits_keeps_the_most_sensitive_layer_wider(family, texts, tmp_path, fmt, wider):
+# SGLang loads no mix of INT4 experts and FP8 ones.
+@pytest.mark.parametrize(("fmt", "engine"), [("nvfp4", None), ("int4", "vllm")])
+def test_target_bits_keeps_the_most_sensitive_layer_wider(family, texts, tmp_path, fmt, engine):
     def quieten_the_first_layer(tensors):
         for name in (name for name in tensors if "layers.0.mlp.experts" in name and "down" in name):
             tensors[name] *= 0.01
 
     source = with_tokenizer(edited(family("qwen3_moe")[0], tmp_path / "a", quieten_the_first_layer), tmp_path / "b")
-    options = {"calibration": texts[0], "rounding": "search", **SMALL}
+    options = {"calibration": texts[0], "rounding": "search", "engine": engine, **SMALL}
     report = moeconv.quantize(source, tmp_path / "out", format=fmt, target_bits=6.5, **options)
-    assert [layer.format for layer in report.layers] == [fmt, wider]
+    assert [layer.format for layer in report.layers] == [fmt, "fp8-static"]
     parts = [part for part in moeconv.inspect(tmp_path / "out").parts if part.weights == "routed experts"]
     assert 6 < 8 * sum(part.bytes for part in parts) / sum(part.parameters for part in parts) <= 6.5
     moeconv.quantize(source, tmp_path / "again", recipe=tmp_path / "out" / "moeconv-recipe.toml", **options)
