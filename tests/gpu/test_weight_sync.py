@@ -37,7 +37,7 @@ def test_every_scheme_gets_the_torch_back_ends_bytes(scheme, scale_dtype, tmp_pa
     assert_decodes_to(scheme, update, weights)
 
 
-@pytest.mark.parametrize("fmt", ["fp8", "fp8-block", "mxfp8", "mxfp4", "nvfp4"])
+@pytest.mark.parametrize("fmt", ["fp8", "fp8-block", "mxfp8", "mxfp4", "nvfp4", "int4", "int8"])
 def test_one_wait_finds_every_bad_tensor(fmt, tmp_path):
     """It has the shapes of the test above, so that nothing more is compiled for it."""
     served = make_served(tmp_path, scheme_of(fmt, "compressed-tensors"), trainer_weights())

@@ -15,6 +15,8 @@ EXPERTS = "model.layers.0.mlp.experts"
 DTYPES = {
     "U8": torch.uint8,
     "I8": torch.int8,
+    "I32": torch.int32,
+    "I64": torch.int64,
     "F8_E4M3": torch.float8_e4m3fn,
     "F8_E8M0": torch.float8_e8m0fnu,
     "F32": torch.float32,
@@ -30,13 +32,13 @@ def scheme_of(fmt, dialect):
 def _cases():
     for fmt in all_formats().values():
         dtypes = [None]
-        if fmt.coding.scale_type != "e8m0":
+        if fmt.coding.scale_type not in ("e8m0", "bf16"):
             dtypes.append("BF16")
         if fmt.coding.scale_type in ("f32", "e8m0"):
             dtypes.append("F8_E8M0")
         for index, scheme in enumerate(schemes_of(fmt)):
             # A Qwen3-MoE in one format can be in none of these.
-            if scheme.families or scheme.tables or (scheme.read_only and scheme.dialect == "modelopt"):
+            if scheme.families or scheme.tables or (scheme.read_only and scheme.dialect in ("modelopt", "quark")):
                 continue
             if isinstance(fmt.coding.element, Integer) and (fmt.source_only or scheme.read_only):
                 continue  # tests/models/dialects/test_integers.py has those
@@ -95,7 +97,7 @@ def make_served(folder, scheme, weights, scale_dtype=None):
         for part, stored in DIALECTS[scheme.dialect].tensors(scheme, "", tuple(weight.shape)).items():
             shape = weight.shape[:1] if weight.ndim == 3 and part.endswith("_scale") else stored.shape
             dtype = stored.dtype
-            if scale_dtype and part != "codes" and dtype != "F8_E4M3":
+            if scale_dtype and "scale" in part and dtype != "F8_E4M3":
                 dtype = scale_dtype
             tensors[part_names(scheme, name)[part]] = torch.zeros(shape).to(DTYPES[dtype])
     declared = DIALECTS[scheme.dialect].declare(Contents({scheme: []}, [], "bfloat16"))
@@ -115,7 +117,7 @@ def decoded(scheme, update, name):
 
 def _decoded_matrix(scheme, parts):
     codes = parts["codes"]
-    tensors = {"m.weight": codes.view(torch.uint8) if codes.dtype == torch.int8 else codes}
+    tensors = {"m.weight": codes.view(torch.uint8) if scheme.format.coding.element_type == "e2m1" else codes}
     if "block_scales" in parts:
         scales = parts["block_scales"]
         tensors["m.weight_scale"] = scales.view(torch.uint8) if scales.dtype == torch.float8_e8m0fnu else scales
@@ -132,8 +134,11 @@ def assert_decodes_to(scheme, update, weights):
         actual = decoded(scheme, update, name)
         expected = weight.double()
         row_errors = (actual - expected).norm(dim=-1) / expected.norm(dim=-1)
-        if scheme.format.coding.element_type == "e2m1":
+        element = scheme.format.coding.element
+        if element.bits == 4:
             assert row_errors.max() < 0.18, name
+        elif isinstance(element, Integer):
+            assert row_errors.max() < 0.025, name
         else:
             assert row_errors.max() < 0.04, name
             # Half a step of E4M3. Codes that were chosen for another scale than the stored one exceed it.

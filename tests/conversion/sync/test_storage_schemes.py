@@ -28,6 +28,10 @@ def test_every_scheme_decodes_to_the_trainers_weights(scheme, scale_dtype, form,
     if scheme.stacked or form != "per expert":
         stored = stacked(weights, transposed=form == "transposed")
     served = make_served(tmp_path, scheme, stored, scale_dtype)
+    if form != "per expert" and scheme.dialect == "quark":
+        with pytest.raises(MoeconvError, match="a layout of Quark's own"):
+            WeightSync(served)
+        return
     if form == "transposed" and scheme.format.coding.block[:1] == (1,):
         with pytest.raises(MoeconvError, match="are transposed"):
             WeightSync(served)

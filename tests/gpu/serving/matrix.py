@@ -63,9 +63,16 @@ def uses_the_stored_cache(served, folder):
     """Whether the engine keeps an FP8 cache, under the checkpoint's scales or, if it has none, under 1."""
     from tests.support.checkpoints import load
 
-    stored = {float(tensor) for name, tensor in load(folder).items() if name.endswith(("k_scale", "v_scale"))}
+    stored = [float(tensor) for name, tensor in load(folder).items() if name.endswith(("k_scale", "v_scale"))]
     is_fp8 = bool(served.cache_dtypes) and all(dtype.startswith("fp8") for dtype in served.cache_dtypes)
-    return is_fp8 and set(served.cache_scales) == (stored or {1.0})
+    # Except in compressed-tensors, vLLM loads the scales into parameters of the model's dtype.
+    return is_fp8 and in_bfloat16(served.cache_scales) == in_bfloat16(stored or [1.0])
+
+
+def in_bfloat16(values):
+    import torch
+
+    return set(torch.tensor(values).bfloat16().tolist())
 
 
 def measure(line, scratch, result):
