@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import sys
 from typing import Any
 
 import click
@@ -69,4 +70,6 @@ def run() -> None:
     try:
         main(prog_name="moeconv")
     finally:
-        gc.freeze()  # This spares a last collection at the exit.
+        # This spares a last collection at the exit. Triton would then list its uncollected objects as leaks.
+        if "triton" not in sys.modules:
+            gc.freeze()

@@ -37,3 +37,9 @@ def test_listing_the_recipes_imports_no_torch():
 
 def test_reading_values_does_import_torch(converted):
     assert "torch" in heavy_imports("verify", converted("nvfp4"))
+
+
+def test_triton_reports_no_leaks_at_the_exit():
+    pytest.importorskip("triton")
+    code = "import triton.experimental.gluon.language; from moeconv.cli import run; run()"
+    assert subprocess.run([sys.executable, "-c", code, "--version"], capture_output=True, check=True).stderr == b""

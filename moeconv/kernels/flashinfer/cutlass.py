@@ -202,6 +202,7 @@ HOPPER_4_BIT_KERNELS = (
             intermediate_multiple=128,
         ),
         options={"use_w4_group_scaling": True, "use_packed_weights": True},
+        tested_on="an H200",
     ),
 )
 BLACKWELL_KERNELS = (
