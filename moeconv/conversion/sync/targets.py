@@ -70,7 +70,9 @@ def planned_targets(plan: Plan) -> Targets:
 
 def served_targets(model: Model, packed_layers: Mapping[str, PackedMlp]) -> Targets:
     if model.quantization and model.quantization.is_rotated:
-        raise MoeconvError(f"The served weights are rotated, and a trainer's are not. {_REMEDY}")
+        raise MoeconvError(
+            f"The served weights are rotated, as by a transform_config, and a trainer's are not. {_REMEDY}"
+        )
     model.require_understood()
     targets = Targets(mlps={}, linears=[])
     remaining = {name: weight for name, weight in model.weights.items() if weight.scheme}
