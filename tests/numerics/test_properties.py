@@ -5,10 +5,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from moeconv import GateError
 from moeconv.numerics.backends import load_backend
 from moeconv.numerics.elements import INT4
 from moeconv.numerics.recode import recode_together
 from moeconv.numerics.rounding import Rounding
+from moeconv.verification.checks.runs import has_local_scales
 from moeconv.verification.checks.weights import check_weights
 from tests.support.weights import FORMATS, awkward, every_scheme, gaussian, quantized, relative_error
 
@@ -33,7 +35,12 @@ def test_hard_matrices_stay_within_the_bound(fmt, rounding):
 def test_any_block_stays_within_the_bound(fmt, rounding, values, filler):
     weights = torch.full((1, 1, 128), filler * max(map(abs, values)))
     weights[0, 0, : len(values)] = torch.tensor(values)
-    assert passes_weight_check(weights, quantized(weights, fmt, rounding))
+    try:
+        assert passes_weight_check(weights, quantized(weights, fmt, rounding))
+    except GateError as refusal:
+        # Under a shared scale, one weight can flush most of so small a matrix.
+        assert "outlier" in str(refusal) and not has_local_scales(fmt.coding)
+        assert filler < 0.03
 
 
 @every_scheme

@@ -94,7 +94,7 @@ def test_what_cannot_be_sent_is_refused(tmp_path):
         "both gate and up": make_served(tmp_path / "b", scheme_of("fp8-block", "native"), narrow),
         "share one scale": edited(make_served(tmp_path / "c", fp8, stacked(weights)), tmp_path / "d", share_a_scale),
         "different formats": edited(plain, tmp_path / "e", unquantize_down),
-        "transform_config": edited(plain, tmp_path / "f", config=rotate),
+        "are rotated": edited(plain, tmp_path / "f", config=rotate),
         "neither a matrix": make_served(tmp_path / "g", fp8, weights | {"patch_proj.weight": torch.ones(2, 4, 4)}),
     }
     for message, served in cases.items():
