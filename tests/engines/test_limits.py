@@ -211,3 +211,11 @@ def test_tensorrt_llm_is_unknown_for_int4_and_is_offered_only_on_request(qwen, w
     assert "trtllm" not in plan(qwen, "int4").serve_flags
     assert "trtllm" in plan(qwen, "int4", engine="trtllm").serve_flags
     assert not any(cell.known for cell in row(written(qwen, "int4"), "trtllm").values())
+
+
+@pytest.mark.parametrize("stacked_family", ["dbrx", "zaya"])
+def test_a_refused_format_is_answered_with_formats_that_convert(zoo, tmp_path, stacked_family):
+    with pytest.raises(MoeconvError, match=r"No engine loads int4 .*Choose one of: ") as refusal:
+        moeconv.quantize(zoo(stacked_family), tmp_path, format="int4", dry_run=True)
+    for name in str(refusal.value).split("Choose one of: ")[1].rstrip(".").split(", "):
+        moeconv.quantize(zoo(stacked_family), tmp_path, format=name, dry_run=True)

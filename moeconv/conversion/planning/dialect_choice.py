@@ -57,7 +57,7 @@ def choose_dialect(
         _require_written_in(dialect, formats)
     causes = _causes(formats[0], family, engine if choices else None)
     if not choices:
-        remedy = f"Choose one of: {', '.join(usable_formats(family, None))}." if causes else _remedy(family)
+        remedy = _remedy(family, is_format_to_blame=bool(causes) or not _possible_choices(formats[:1], family, Scope()))
         raise MoeconvError(f"No engine loads {wanted} for {family.name} in any dialect. {causes}{remedy}")
     subject = f"{ENGINES[engine].title} does not load" if engine else "No engine loads"
     if suit_engine:
@@ -148,10 +148,14 @@ def _writable_schemes(fmt: Format, family: Family, scope: Scope) -> list[Storage
     ]
 
 
-def _remedy(family: Family) -> str:
-    usable = " or ".join(usable_formats(family, None))
+def _remedy(family: Family, is_format_to_blame: bool) -> str:
+    """If the routed experts' format is not to blame, the mix is."""
+    usable = usable_formats(family, None)
+    either = " or ".join(usable)
     if own_stack_schemes(family.name):
-        return f"Of what moeconv writes, it loads only as {usable}, with nothing but routed experts quantized."
+        return f"Of what moeconv writes, it loads only as {either}, with nothing but routed experts quantized."
     if family.stays_stacked:
-        return f"It loads only as {usable}, with all its experts quantized and nothing else."
+        return f"It loads only as {either}, with all its experts quantized and nothing else."
+    if is_format_to_blame:
+        return f"Choose one of: {', '.join(usable)}."
     return "Use fewer formats; docs/recipes.md lists the mixes that load."

@@ -33,6 +33,7 @@ from moeconv.storage.header import TensorInfo
 from moeconv.storage.output import json_bytes
 
 _UNSAFE: tuple[Fate, ...] = ("fails", "misapplies")
+_REMEDY = "Leave out --kv-cache, or choose a format that has another dialect and name that with --dialect."
 
 
 def with_kv_cache(
@@ -100,7 +101,7 @@ class _Planner:
             return None
         if kind not in self.form.declarations:
             if asked:
-                raise MoeconvError(f"The {self._dialect} dialect cannot declare a KV cache. Choose another dialect.")
+                raise MoeconvError(f"The {self._dialect} dialect cannot declare a KV cache. {_REMEDY}")
             holders = [f"--dialect {name}" for name, form in CACHE_FORMS.items() if kind in form.declarations]
             self.warnings.append(
                 f"The source's KV cache is in {kind}, which the {self._dialect} dialect cannot declare, so it is "
@@ -111,7 +112,7 @@ class _Planner:
         if refusing := [name for name in self._targets if cache_rules(name).refuses_cache(family, self._dialect, kind)]:
             reason = f"{_titles(refusing)} refuses this model if the {self._dialect} dialect declares a KV cache"
             if asked:
-                raise MoeconvError(f"{reason}. Choose another dialect, or leave out --kv-cache.")
+                raise MoeconvError(f"{reason}. {_REMEDY}")
             self.warnings.append(f"{reason}, so the source's is dropped.")
             return None
         if not asked and self.source.kind is None:
