@@ -25,8 +25,8 @@ _ALGORITHMS = ("autoround", "autosmoothquant", "awq", "gptaq", "gptq", "qronos",
 _ONLINE_ROTATIONS = ("online_r1_rotation", "r3", "r4")
 # Such a matrix stands beside a linear, or once for all as `shared_input_rotation_<size>`.
 _ROTATION_TENSOR = "input_rotation"
-# Quark keeps GPT-OSS's experts so, and the engines load them.
-_JOINED_EXPERTS = re.compile(r"\.experts\.\d+\.gate_up_proj\.weight$")
+# Quark keeps GPT-OSS's experts so, one by one or stacked. Neither form has been compared with Quark's own decoding.
+_JOINED_EXPERTS = re.compile(r"\.experts\.(\d+\.)?gate_up_proj(\.weight)?$")
 
 
 class Quark(Dialect):
