@@ -7,6 +7,7 @@ import pytest
 
 from moeconv.conversion.planning.kv_cache import with_kv_cache
 from moeconv.engines.kv_cache import cache_rules
+from moeconv.engines.obstacles import verdict_on_experts
 from moeconv.engines.registry import DEFAULT_TARGETS, ENGINES
 from moeconv.engines.rules import Verdict
 from moeconv.models.dialects.kv_cache import CACHE_FORMS
@@ -28,7 +29,8 @@ def one_plan_per_dialect(model, engine):
     for scheme, recipe in recipes(model.family).items():
         has_room = scheme.config.get("quant_method") not in CACHE_FORMS[scheme.dialect].methods_without_scales
         is_refused = cache_rules(engine.name).refuses_cache(model.family.name, scheme.dialect, "fp8")
-        loads = engine.judge(model.family, [scheme]) is Verdict.LOADS
+        verdicts = [engine.judge(model.family, [scheme]), verdict_on_experts(engine, model.family, scheme)]
+        loads = Verdict.worst(verdicts) is Verdict.LOADS
         if scheme.dialect not in plans and has_room and loads and not is_refused:
             plans[scheme.dialect] = plan_in(scheme, model, replace(recipe, dialect=scheme.dialect))
     return plans

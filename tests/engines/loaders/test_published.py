@@ -36,8 +36,14 @@ CONVERSIONS = [
 ]
 # Where an engine needs another tiny model than the family's usual one.
 SOURCES = {("deepseek_v41", "vllm"): "deepseek_v41-tower", ("step5", "sglang"): "step5-one-key-head"}
-# SGLang chooses this form's method while it reads its command line, which the judge does not run.
-UNJUDGED = {("minimax-m3.1", "sglang")}
+UNJUDGED = {
+    # SGLang chooses this form's method while it reads its command line, which the judge does not run.
+    ("minimax-m3.1", "sglang"),
+    # The judge overwrites the input scales that SGLang compares. `test_other_dialects.py` loads the rest.
+    ("glm-5-w4afp8", "sglang"),
+}
+# The loaders fail these here, perhaps only through the judge, so moeconv must not say that they load.
+UNKNOWN = {("qwen3.5-gptq", "vllm"), ("qwen3.5-gptq", "sglang"), ("qwen3.5-awq", "sglang")}
 
 
 def write_form(zoo, name, engine, folder):
@@ -66,6 +72,10 @@ def test_the_engine_loads_what_we_say_it_does(zoo, engine, tmp_path):
     }
     print(f"\nFaulty for {engine}: {sorted(forms.keys() - folders.keys())}")
     assert len(forms) - len(folders) <= 2
+    for name in forms:
+        if (name, engine) in UNKNOWN:
+            report = moeconv.verify(folders.pop(name), engine=engine, headers_only=True)
+            assert "engine-unknown" in [finding.code for finding in report.findings]
     for name, fmt, asked in CONVERSIONS:
         if asked in (None, engine):
             output = tmp_path / name / f"{fmt}-{asked}"
